@@ -1,0 +1,136 @@
+"""Reads the text, JSON and YAML files that users write.
+
+A file reads the same whatever its line ends or byte order mark. Anything wrong with it is a `UserError` that names it.
+"""
+
+import codecs
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from twostroke.cluster.errors import UserError
+
+MAX_BYTES = 2**30
+MAX_YAML_BYTES = 2**20
+MAX_DEPTH = 64
+
+AnyPath = str | os.PathLike[str]
+
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_ENCODINGS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: AnyPath, max_bytes: int = MAX_BYTES) -> str:
+    """The file's text with \\n line ends, from UTF-8, marked UTF-16 or UTF-32, or else Windows-1252."""
+    too_large = UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise too_large
+            data = bytearray()
+            while chunk := file.read(2**20):  # a pipe has no size to check beforehand
+                data += chunk
+                if len(data) > max_bytes:
+                    raise too_large
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    text = _decode(data)
+    if text is None or "\0" in text:
+        raise UserError(f"{path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytearray) -> str | None:
+    marked = [encoding for mark, encoding in _ENCODINGS if data.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8-sig"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            pass
+    # Damaged UTF-8 would decode as Windows-1252 too, into nonsense. Its intact characters give it away.
+    if marked or not data.decode("utf-8", "ignore").isascii():
+        return None
+    try:
+        return data.decode("cp1252")
+    except UnicodeDecodeError:
+        return None
+
+
+def parse_json(text: str, source: str) -> Any:
+    """`source` names the text in an error."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise UserError(f"{source} is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return value
+        level = [item for container in containers for item in container]
+    raise UserError(f"{source} is nested more than {MAX_DEPTH} deep")
+
+
+def read_json(path: AnyPath, max_bytes: int = MAX_BYTES) -> Any:
+    return parse_json(read_text(path, max_bytes), str(path))
+
+
+def read_jsonl(path: AnyPath, max_bytes: int = MAX_BYTES) -> Iterator[tuple[int, Any]]:
+    """Yield (line number, value) for each line that is not blank."""
+    for number, line in enumerate(read_text(path, max_bytes).split("\n"), start=1):
+        if line := line.strip():
+            yield number, parse_json(line, f"{path}, line {number},")
+
+
+def read_yaml(path: AnyPath, max_bytes: int = MAX_YAML_BYTES) -> Any:
+    """Plain data from a YAML or JSON file; None if it is empty. See `yaml_loader` for how scalars read."""
+    from twostroke.cluster.yaml_loader import parse_yaml  # workers on a bare machine need no PyYAML
+
+    return parse_yaml(read_text(path, max_bytes), str(path), MAX_DEPTH)
+
+
+def normal_key(key: object) -> str:
+    """`Draft-Length`, `--draft-length` and `draft length` all become `draft_length`."""
+    return re.sub(r"[-_\s]+", "_", str(key).strip().lstrip("-")).lower()
+
+
+def normal_mapping(value: Any, source: str) -> dict[str, Any]:
+    """A mapping under normal keys. Refuses anything else, and two spellings of one key."""
+    if not isinstance(value, dict):
+        raise UserError(f"{source} must hold `name: value` pairs")
+    mapping: dict[str, Any] = {}
+    for key, item in value.items():
+        if normal_key(key) in mapping:
+            raise UserError(f"{source} gives {str(key)[:80]!r} twice")
+        mapping[normal_key(key)] = item
+    return mapping
+
+
+def write_text(path: AnyPath, text: str, mode: int = 0o666) -> None:
+    """Replace the file in one step, so that neither a reader nor a crash sees half of it."""
+    target = Path(path).expanduser()
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+            target.write_text(text, encoding="utf-8")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
+                file.write(text)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

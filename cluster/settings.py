@@ -1,0 +1,160 @@
+"""Every setting of a deployment. The command line and the config file are both derived from this one class."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin
+
+from twostroke.cluster.draft_schedule import DraftSchedule, parse_draft_length
+from twostroke.cluster.errors import UserError
+
+PAGE_TOKENS = 16
+
+MODEL, HTTP, WORKERS, ENGINE, DRAFTS, NETWORK, OPERATION = (
+    "Model", "HTTP API", "Workers", "Engine", "Drafts", "Cluster network", "Operation",
+)  # fmt: skip
+
+
+def flag(default: Any, group: str, text: str, *, low: float = 0, high: float = 2**31 - 1, secret: bool = False) -> Any:
+    """A setting with its help text. `low` and `high` bound a number; a secret stays out of repr()."""
+    return field(default=default, repr=not secret, metadata={"group": group, "help": text, "low": low, "high": high})
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = flag("", MODEL, "A Hugging Face name or a folder.")
+    load_format: Literal["auto", "dummy"] = flag("auto", MODEL, "dummy fills the weights at random, for benchmarks.")
+    quantize: Literal["int8"] | None = flag(None, MODEL, "Quantize the model's weights as they load.")
+    max_model_len: int | None = flag(
+        None, MODEL, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
+    )
+
+    host: str = flag("127.0.0.1", HTTP, "Address that the HTTP API listens on.")
+    port: int = flag(8000, HTTP, "Its port; 0 takes a free one.", high=65535)
+    api_key: str | None = flag(None, HTTP, "Key that clients must send. Prefer $TWOSTROKE_API_KEY.", secret=True)
+    served_model_name: str | None = flag(None, HTTP, "The model's name in the API. Default: MODEL.")
+    chat_template: str | None = flag(None, HTTP, "A Jinja file to use in place of the model's chat template.")
+    tool_call_parser: str = flag("auto", HTTP, "Format of the model's tool calls; auto reads it off the template.")
+    reasoning_parser: str = flag("auto", HTTP, "Format of the model's reasoning; auto reads it off the template.")
+    stream_interval: int = flag(1, HTTP, "Fewest tokens in a streamed event.", low=1)
+    cors_origins: tuple[str, ...] = flag((), HTTP, "Origins whose pages may call the API, separated by commas, or *.")
+    max_body_bytes: int = flag(16 * 2**20, HTTP, "Largest request body.", low=1024)
+    max_queue: int = flag(1024, HTTP, "Most requests that wait for a worker; further ones get 429.")
+
+    prefill: int = flag(1, WORKERS, "Prefill workers; with 0, decode workers compute prompts.", high=4096)
+    decode: int = flag(1, WORKERS, "Decode workers.", low=1, high=4096)
+    tp: int = flag(1, WORKERS, "Tensor-parallel ranks in each worker.", low=1, high=64)
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", WORKERS, "auto takes GPUs where there are any.")
+    threads: int | None = flag(None, WORKERS, "CPU threads of a worker. Default: all it may use.", low=1, high=4096)
+    local_prefill_tokens: int = flag(
+        64, WORKERS, "A decode worker that holds a prompt's history computes a rest up to this long itself."
+    )
+
+    kernels: Literal["auto", "reference", "cpu", "gpu"] = flag("auto", ENGINE, "auto takes the device's tuned set.")
+    reproducible: bool = flag(False, ENGINE, "On a GPU, make the text independent of the batch, as it is on a CPU.")
+    activations: Literal["auto", "float32", "bfloat16"] = flag("auto", ENGINE, "Input precision of CPU products.")
+    kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = flag("auto", ENGINE, "KV cache precision.")
+    kv_tokens: int | None = flag(None, ENGINE, "Tokens in a worker's KV pool. Default: by memory.", low=PAGE_TOKENS)
+    prefix_cache_tokens: int | None = flag(None, ENGINE, "Most tokens kept only for reuse; 0 turns the cache off.")
+    gpu_memory_fraction: float = flag(0.9, ENGINE, "Share of a GPU's memory that a worker may fill.", low=0.01, high=1)
+    max_running: int = flag(256, ENGINE, "Most requests that one worker runs at once.", low=1)
+    step_tokens: int | None = flag(None, ENGINE, "Most token rows in one step. Default: by device.", low=1)
+    overlap: Literal["auto", "on", "off"] = flag("auto", ENGINE, "Plan the next step while the current one runs.")
+
+    draft: str = flag("auto", DRAFTS, "auto, none, lookup, mtp, or a draft's folder or Hugging Face name.")
+    draft_length: str = flag("auto", DRAFTS, "auto, a length, or lengths by concurrency such as 1-16:6,17-:3.")
+    draft_quantize: Literal["int8"] | None = flag(None, DRAFTS, "Quantize the draft. Default: its stored precision.")
+    acceptance: str = flag("real", DRAFTS, "real; or, for benchmarks only, golden or an acceptance length to imitate.")
+    golden_table: str | None = flag(None, DRAFTS, "A golden table to use in place of the shipped one.")
+    golden_model: str | None = flag(None, DRAFTS, "Borrow this model's row of the golden table.")
+    golden_draft: str | None = flag(None, DRAFTS, "Which draft's row, where the table has several for the model.")
+    thinking: Literal["on", "off"] | None = flag(None, DRAFTS, "Thinking mode of the golden row.")
+
+    router: str | None = flag(
+        None, NETWORK, "The router's address for workers, tcp://HOST:PORT or ipc://PATH. Port 0 binds a free one."
+    )
+    advertise: str | None = flag(None, NETWORK, "This host's address, interface or subnet, as other hosts reach it.")
+    port_range: str | None = flag(None, NETWORK, "Ports that sockets between workers may bind, such as 29000-29099.")
+    secret_file: str | None = flag(None, NETWORK, "A file with the cluster secret. Or set $TWOSTROKE_SECRET.")
+    secret: str | None = flag(None, NETWORK, "The cluster secret itself, which is never a flag.", secret=True)
+    address_file: str | None = flag(None, NETWORK, "A file where the router writes the addresses it has bound.")
+    worker_id: str | None = flag(None, NETWORK, "This worker's name in logs and /cluster.")
+    ray: str | None = flag(None, NETWORK, "Place the workers on the Ray cluster at this address, or auto.")
+
+    heartbeat_timeout: float = flag(5.0, OPERATION, "Seconds of silence after which a worker counts as dead.", low=0.1)
+    transfer_timeout: float = flag(30.0, OPERATION, "Seconds that one KV transfer may take.", low=0.1)
+    worker_wait: float = flag(60.0, OPERATION, "Seconds that a request waits for a missing role before a 503.")
+    drain_timeout: float = flag(30.0, OPERATION, "Seconds that open requests get to finish after SIGTERM.")
+    start_timeout: float = flag(1800.0, OPERATION, "Seconds that a worker gets to load and join.", low=1)
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", OPERATION, "Least severe level logged.")
+    log_text: bool = flag(False, OPERATION, "Log the text of requests too.")
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            _check_value(setting, getattr(self, setting.name))
+        self._check_drafts()
+        _ = self.ports
+        if self.device == "cuda" and self.kernels == "cpu":
+            raise UserError("--kernels cpu cannot run on --device cuda")
+
+    def _check_drafts(self) -> None:
+        if self.draft_schedule is None and self.synthetic:
+            raise UserError(f"--acceptance {self.acceptance} needs a fixed --draft-length, such as 3 or 1-16:6,17-:3")
+        if not self.synthetic:
+            return
+        if self.draft == "none":
+            raise UserError(f"--acceptance {self.acceptance} needs a draft, but --draft is none")
+        if self.acceptance != "golden":
+            try:
+                finite = math.isfinite(float(self.acceptance))
+            except ValueError:
+                finite = False
+            if not finite:
+                raise UserError(f"--acceptance must be real, golden or a number, not {self.acceptance[:80]!r}")
+
+    @property
+    def draft_schedule(self) -> DraftSchedule | None:
+        """None when the planner picks the lengths."""
+        return parse_draft_length(self.draft_length)
+
+    @property
+    def synthetic(self) -> bool:
+        return self.acceptance != "real"
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def ports(self) -> range | None:
+        """The ports of --port-range; None when any will do."""
+        if self.port_range is None:
+            return None
+        first, _, last = (part.strip() for part in self.port_range.partition("-"))
+        numeric = all(part.isdecimal() and len(part) <= 5 for part in (first, last))
+        if not numeric or not 1 <= int(first) <= int(last) <= 65535:
+            raise UserError(f"--port-range must look like 29000-29099, not {self.port_range[:80]!r}")
+        return range(int(first), int(last) + 1)
+
+
+def choices_of(annotation: Any) -> tuple[str, ...]:
+    """The words that a `Literal` setting allows; empty for any other."""
+    for option in (annotation, *get_args(annotation)):
+        if get_origin(option) is Literal:
+            return get_args(option)
+    return ()
+
+
+def _check_value(setting: dataclasses.Field[Any], value: Any) -> None:
+    if value is None:
+        return
+    name, choices = flag_name(setting.name), choices_of(setting.type)
+    if choices and value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(choices)}, not {str(value)[:80]!r}")
+    low, high = setting.metadata["low"], setting.metadata["high"]
+    if isinstance(value, int | float) and not low <= value <= high:
+        raise UserError(f"{name} must be {f'at most {high}' if value > high else f'at least {low}'}, not {value}")

@@ -1,0 +1,107 @@
+"""YAML without its surprises.
+
+Only true and false are booleans, so `on` stays a word. `1:30` and dates stay text, `010` is ten and `1e-3` is a number.
+A repeated key is an error, and nesting and aliases are limited.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from twostroke.cluster.errors import UserError
+
+MAX_VALUES = 1_000_000  # with every alias expanded
+
+_TAG = "tag:yaml.org,2002:"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9]+",
+    "float": r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def __init__(self, text: str, max_depth: int) -> None:
+        super().__init__(text)
+        self.max_depth = max_depth
+        self.depth = 0
+        self.extent: dict[int, tuple[int, int]] = {}  # id of a finished node: (values, levels) beneath it
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > self.max_depth + 1:
+            raise ValueError(f"it is nested more than {self.max_depth} deep")
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if not is_alias:
+            self._measure(node)
+        elif id(node) not in self.extent:
+            raise ValueError("an alias refers to a value that contains it")
+        return node
+
+    def _measure(self, node: Any) -> None:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeated_keys(node)
+            children = [child for pair in node.value for child in pair]
+        extents = [self.extent[id(child)] for child in children]
+        values = 1 + sum(count for count, _ in extents)
+        levels = max((1 + below for _, below in extents), default=0)
+        if values > MAX_VALUES:
+            raise ValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
+        if levels > self.max_depth:
+            raise ValueError(f"it is nested more than {self.max_depth} deep")
+        self.extent[id(node)] = (values, levels)
+
+
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+
+
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value[:80]!r}")
+            seen.add(key.value)
+
+
+def _load(text: str, max_depth: int) -> Any:
+    loader = _Loader(text, max_depth)
+    documents = []
+    while loader.check_data():
+        if (document := loader.get_data()) is not None:
+            documents.append(document)
+        loader.extent.clear()
+    if len(documents) > 1:
+        raise ValueError("it holds more than one document")
+    return documents[0] if documents else None
+
+
+def parse_yaml(text: str, source: str, max_depth: int) -> Any:
+    try:
+        try:
+            return _load(text, max_depth)
+        except yaml.scanner.ScannerError:
+            if "\t" not in text:
+                raise
+            return _load(text.expandtabs(8), max_depth)  # editors insert tabs where YAML allows none
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise UserError(f"{source}{line} is not valid YAML: {error.problem}") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+    ) as error:  # a wrong explicit tag raises any
+        raise UserError(f"cannot read {source}: {str(error).splitlines()[0][:200]}") from None
