@@ -1,0 +1,273 @@
+"""Everything that the processes say to each other, grouped by receiver.
+
+A request's way: the router sends `Open` to a detokenizer and `Admit` to a decode worker, which answers `Reserved`.
+The router then sends `Prefill` to a prefill worker, which announces `Pages` on the KV link until the decode worker
+says `Decoding`. Both workers send `Tokens` to the detokenizer, and it sends `Text` to the router.
+
+Any message may be lost, late or repeated. Each names its `(request, attempt)`, and tokens their position, so the
+receiver drops what is stale; `Ping` and `Holdings` find what went missing.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
+
+PROTOCOL = 1
+
+Role = Literal["prefill", "decode", "detokenizer"]
+Finish = Literal["stop", "length"]
+Key = tuple[str, int]  # (request, attempt)
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How a request's tokens become text."""
+
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False  # keep the stop string in the text
+    skip_special_tokens: bool = True
+    continues_prompt: bool = True  # a completion goes on from the prompt's text; a chat answer starts afresh
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What a worker needs to run one attempt."""
+
+    request: str
+    attempt: int
+    prompt: list[int]
+    output: list[int]  # of earlier attempts
+    params: SamplingParams
+    arrival: float  # of the first attempt, on the router's clock: the oldest request is preempted last
+    detokenizer: str  # the address that takes its `Tokens`
+
+
+# From the router, to any member
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Answered with `Holdings` once every earlier message has been handled."""
+
+    serial: int
+    peers: tuple[str, ...] = ()  # ids and addresses of the members that the receiver may talk to
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    """The member has joined, as new: whatever it held before is unwanted."""
+
+    session: int  # the `Join` that this answers
+
+
+@dataclass(frozen=True, slots=True)
+class Rejoin:
+    """The router doesn't know the sender: it restarted, or took the sender for dead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Dismissed:
+    """A leaving member holds nothing any more, and may exit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    request: str
+    attempt: int
+
+
+# To a decode worker
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    job: Job
+    local: bool = False  # compute the prompt here, rather than reserve pages for a hand-off
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillHere:
+    """Compute the rest of a reserved request's prompt here after all."""
+
+    request: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """From a prefill worker: payload number `sequence` of this link is on its way."""
+
+    link: str  # never used for a second process group
+    sender: str
+    sequence: int
+    request: str
+    attempt: int
+    first_page: int
+    page_count: int
+    size: int  # bytes
+    first_token: int | None = None  # on the last payload, which ends with the hidden state
+    gpu: str = ""  # the sender's, if it can send from there
+
+
+# To a prefill worker
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    job: Job
+    held_tokens: int  # the prefix that the decode worker has already
+    decode: str  # that worker's id
+    link_addresses: tuple[str, ...]  # its `Join.addresses`
+
+
+# To a detokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    request: str
+    attempt: int
+    prompt_tail: list[int]  # context for the first token's spacing
+    output: list[int]  # of earlier attempts, to replay
+    characters_sent: int
+    options: TextOptions
+    params: SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """One step's tokens of one request."""
+
+    request: str
+    attempt: int
+    position: int  # of tokens[0] within the output
+    tokens: list[int]
+    finish: Finish | None = None
+    drafted: int = 0  # drafts verified in this step
+    accepted: int = 0  # tokens[:accepted] were drafts
+    logprobs: list[TokenLogprobs] | None = None  # one for each token
+    prompt_logprobs: list[TokenLogprobs] | None = None  # with position 0 only, for prompt[1:]
+    cached_tokens: int = 0  # with position 0: prompt tokens that a prefix cache supplied
+
+
+# To the router
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """`Tokens`, in order and cut at a stop string, with the characters that are now safe to send."""
+
+    request: str
+    attempt: int
+    position: int
+    tokens: list[int]  # present even while their text is held back
+    text: str
+    finish: Finish | None = None
+    stop: str | None = None  # the stop string that ended it
+    drafted: int = 0
+    accepted: int = 0
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What members must agree on, as names and values for a person to read."""
+
+    required: dict[str, str]  # a difference breaks the hand-off
+    advisory: dict[str, str] = field(default_factory=dict)  # a difference only changes the text
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    protocol: int
+    session: int  # counts this process's fresh starts, so that a repeated `Join` is told from a new one
+    role: Role
+    pid: int
+    host: str
+    fingerprint: Fingerprint
+    addresses: tuple[str, ...] = ()  # a detokenizer's inbox, or the link of each rank of a decode worker
+    max_length: int = 0  # the longest prompt and output together that can ever fit
+    pages: int = 0
+    details: dict[str, str] = field(default_factory=dict)  # shown in /cluster
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """The process runs. A thread sends it, so that a long step is not taken for death."""
+
+    member: str
+    busy_seconds: float  # since the main loop last came round
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    request: str
+    attempt: int
+    position: int  # output tokens known here
+    reserved: bool = False  # it has pages and waits for a prefill
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    serial: int  # of the `Ping`
+    held: list[Held]
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    counters: dict[str, int]  # totals since the process started
+    gauges: dict[str, float]
+    accepted_per_position: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    request: str
+    attempt: int
+    held_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """The hand-off is complete: the request no longer depends on its prefill worker."""
+
+    request: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """The sender has forgotten this attempt; another may well succeed."""
+
+    request: str
+    attempt: int
+    reason: Literal["preempted", "link"]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """No attempt at this request can succeed."""
+
+    request: str
+    attempt: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    """The sender got SIGTERM, and waits to be `Dismissed`."""
+
+
+ToMember = Ping | Welcome | Rejoin | Refused | Dismissed | Cancel
+ToDecode = Admit | PrefillHere | Pages
+ToDetokenizer = Open | Tokens
+ToRouter = Text | Join | Pulse | Holdings | Stats | Reserved | Decoding | Dropped | Failed | Leaving
+Message = ToMember | ToDecode | Prefill | ToDetokenizer | ToRouter
