@@ -1,0 +1,92 @@
+"""Which address a host goes by, and how the router tells others where it listens."""
+
+import contextlib
+import ipaddress
+import json
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+
+from twostroke.cluster import files, status
+from twostroke.cluster.errors import UserError
+
+ADDRESS_FILE_VERSION = 1
+WILDCARDS = ("0.0.0.0", "::", "*")
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_endpoint(endpoint: str) -> tuple[str, int]:
+    """The host and port of `tcp://HOST:PORT`, or of `HOST:PORT`."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(endpoint if "://" in endpoint else f"tcp://{endpoint}")
+        if parts.scheme == "tcp" and parts.hostname and parts.port is not None:
+            return parts.hostname, parts.port
+    raise UserError(f"--router must be tcp://HOST:PORT, tcp://[IPv6]:PORT or ipc://PATH, not {endpoint[:120]!r}")
+
+
+def resolve_advertise(wanted: str) -> str:
+    """This host's IP address, from an address, a subnet, an interface's name or a host name. IPv4 is preferred."""
+    own = {
+        ipaddress.ip_address(entry.address.partition("%")[0]): interface
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+    own = {address: name for address, name in own.items() if address.version == 4 or not address.is_link_local}
+    matches = [address for address, interface in own.items() if interface == wanted]
+    if not matches:
+        try:
+            networks = [ipaddress.ip_network(wanted.strip("[]"), strict=False)]
+        except ValueError:
+            networks = [ipaddress.ip_network(address) for address in _look_up(wanted)]
+        matches = [address for address in own if any(address in network for network in networks)]
+        # All of 127/8 is this host, though no interface lists it.
+        matches = matches or [network[0] for network in networks if network.is_loopback and network.num_addresses == 1]
+    if not matches:
+        known = ", ".join(f"{address} ({interface})" for address, interface in own.items())
+        raise UserError(f"--advertise {wanted} matches no address of this host, which has {known}")
+    return str(min(matches, key=lambda address: address.version))
+
+
+def address_towards(host: str) -> str | None:
+    """The address from which this host reaches `host`; None if that is loopback. No packet is sent."""
+    for peer in _look_up(host):
+        if ipaddress.ip_address(peer).is_loopback:
+            return None
+        family = socket.AF_INET6 if ":" in peer else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 9))
+            return probe.getsockname()[0]
+    raise UserError(f"this host has no route to {host}")
+
+
+def _look_up(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])]
+
+
+def http_url(host: str, port: int, advertise: str | None = None) -> str:
+    """The URL at which a client reaches a server bound to `host`."""
+    if host in WILDCARDS:
+        reachable = advertise and (host == "::" or ":" not in advertise)
+        host = advertise if advertise and reachable else "::1" if host == "::" else "127.0.0.1"
+    return f"http://{join_host_port(host.strip('[]'), port)}"
+
+
+def publish(address_file: str | None, host: str, port: int, router: str, advertise: str | None = None) -> None:
+    """Tell the launcher, and `address_file` if there is one, the HTTP port and ZMQ address that were really bound."""
+    url = http_url(host, port, advertise)
+    if advertise and not router.startswith("ipc://"):
+        router_host, router_port = split_endpoint(router)
+        if router_host in WILDCARDS:
+            router = f"tcp://{join_host_port(advertise, router_port)}"
+    if address_file:
+        files.write_text(address_file, json.dumps({"version": ADDRESS_FILE_VERSION, "url": url, "router": router}))
+    status.report("bound", url=url, router=router)
