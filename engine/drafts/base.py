@@ -1,0 +1,46 @@
+"""What the runner needs of a draft model."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Rows, Slots
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRows:
+    """The requests to propose for."""
+
+    state: Slots
+    slots: Tensor  # [n] int32
+    last_features: Tensor  # [slots, feature_width], the target's at each slot's last computed token
+    confidence: Tensor  # [n] float32, out
+
+    def lay_out(self, work: Workspace, offset: int) -> Rows:
+        """One row for each request, `offset` past its length."""
+        count = len(self.slots)
+        positions, tokens, cells = (work.column(f"draft {name}", count) for name in ("positions", "tokens", "cells"))
+        rows = Rows(self.state, self.slots, work.counting[: count + 1], 1, positions, positions, tokens, cells)
+        work.kernels.lay_out(rows, work.constant(offset, count))
+        return rows
+
+
+class Draft(Protocol):
+    kind: str
+    taps: tuple[int, ...]  # features are the inputs of these target layers, side by side; if none, the final state
+    feature_width: int
+    shifted: bool  # the entry at a position is made from the features of the position before
+    block: int  # rows for each request in one `propose`
+
+    def make_caches(self, pages: int) -> list[Tensor]: ...
+
+    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+        """Write the draft's KV for rows that the target has just computed, over whatever `propose` left there."""
+
+    def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:
+        """Write draft number `depth` (from 0) into each slot's tokens, at its length + depth + 1.
+
+        The slots are among those of the call for the depth before, in any order.
+        """

@@ -1,0 +1,24 @@
+"""What the runner needs of a target model."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Rows
+
+
+class Model(Protocol):
+    hidden_size: int
+    vocab_size: int
+
+    def make_caches(self, pages: int) -> list[Tensor]:
+        """Zeroed KV for each layer, with pages as the first dimension."""
+
+    def forward(
+        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+    ) -> None:
+        """Write the rows' KV, their state after the final norm to `hidden`, and the input of layer i to taps[i]."""
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None: ...

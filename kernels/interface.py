@@ -1,0 +1,219 @@
+"""The operations that models are written against. `reference`, `cpu` and `gpu` each implement them all.
+
+Every operation writes into tensors that the caller owns and returns nothing, so a sequence of calls can be recorded
+and replayed. Two-dimensional tensors may have any row stride; indices are int32.
+A row's result depends on that row alone, bit for bit (on a GPU, only when asked to be reproducible).
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAGE_TOKENS = 16
+
+# Columns of `Slots.fields`. The last three hold the bits of a float32.
+LENGTH, WRITE_FROM, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P = range(8)
+FIELDS = 8
+
+# Columns of the `runs` that `accept` takes: the slot; the row of its last known token; its known and drafted rows;
+# where the sample of that row is in `chosen`, or -1; and the drafts to accept regardless, or -1.
+RUN_SLOT, RUN_ROW, RUN_KNOWN, RUN_DRAFTS, RUN_SAMPLE, RUN_FORCED = range(6)
+RUN_COLUMNS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Slots:
+    """Each request's state on the device, all int32. The last slot is nobody's: padding rows point at it."""
+
+    fields: Tensor  # [slots, FIELDS]
+    tokens: Tensor  # [slots, width], by position
+    pages: Tensor  # [slots, width / PAGE_TOKENS]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A ragged batch of token rows, all int32. One request's rows are adjacent, at rising positions."""
+
+    state: Slots
+    slots: Tensor  # [rows]
+    starts: Tensor  # [requests + 1], each request's first row; padding requests are empty, padding rows follow all
+    longest: int  # no request has more rows than this
+    positions: Tensor  # [rows]
+    horizons: Tensor  # [rows], the last position that the row sees; `positions` itself when attention is causal
+    tokens: Tensor  # [rows]
+    cells: Tensor  # [rows], page * PAGE_TOKENS + offset where the row's KV goes, or -1 for nowhere
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight of shape [outputs, inputs] in a kernel set's own layout."""
+
+    data: Tensor
+    outputs: int  # of a gated matrix, half its rows
+    inputs: int
+    gated: bool = False
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # of int8 weights
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS normalisation: x / sqrt(mean(x ** 2) + eps) * weight."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One layer's attention."""
+
+    queries: int
+    kv: int
+    size: int
+    scale: float
+    rope: Tensor  # [positions, rotated] float32, cosines then sines; pairs are (i, i + rotated / 2), the rest is kept
+    query_norm: Norm | None = None  # over each head, before the rotation
+    key_norm: Norm | None = None
+    window: int = 0  # when set, a row sees only this many positions, its own included
+    first_key: int = 0  # positions before this are masked; a row that sees no key gives zeros
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """Makes `sample` a draft's: over a smaller vocabulary, and writing each choice into its slot's tokens."""
+
+    token_ids: Tensor  # [columns] int32 ascending, the target's id for each column of the logits
+    confidence: Tensor  # [n] float32, out: the choice's softmax probability (at temperature 1 when greedy)
+
+
+class Kernels(ABC):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    kv_layout: str  # workers can exchange pages only if this is equal
+    arithmetic: str  # workers give the same bits only if this is equal
+    synchronous: bool = True  # results are there when a call returns, so reading one costs nothing
+
+    # Memory
+
+    @abstractmethod
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        """Pack a host weight. A gated one is the gate's rows followed by the up projection's."""
+
+    @abstractmethod
+    def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
+        """One layer's zeroed KV: [pages, ...], contiguous, laid out within a page as this set likes."""
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def upload(self, values: np.ndarray, out: Tensor) -> None:
+        """Copy host values to the device, in order with other calls. The caller may reuse `values` at once."""
+        out.numpy()[...] = values
+
+    def poke(self, indices: list[int], values: list[int], out: Tensor) -> None:
+        """out[indices] = values, for distinct indices into flat int32, in order with other calls."""
+        out.numpy()[indices] = values
+
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        """Start copying to the host; the returned function waits for the copy."""
+        values = source.numpy().copy()
+        return lambda: values
+
+    def pack_pages(self, caches: list[Tensor], pages: list[int]) -> Tensor:
+        """Copy pages out of every layer, for the link: uint8 [pages, bytes], on the device."""
+        return torch.cat([cache[pages].flatten(1).view(torch.uint8) for cache in caches], dim=1)
+
+    def unpack_pages(self, packed: Tensor, caches: list[Tensor], pages: list[int]) -> None:
+        """The reverse of `pack_pages`."""
+        for cache, part in zip(caches, packed.split([cache[0].nbytes for cache in caches], dim=1), strict=True):
+            cache.flatten(1).view(torch.uint8)[pages] = part
+
+    # Recording
+
+    def bucket(self, count: int) -> int:
+        """The size to pad a batch to, so that few recordings cover all batches."""
+        return count
+
+    def shape_key(self, rows: Rows) -> Hashable:
+        """As much of a batch's shape as this set's recordings depend on."""
+        return len(rows), len(rows.starts), rows.longest
+
+    def replay(self, key: Hashable, calls: Callable[[], None]) -> None:
+        """Have the effect of `calls()`, perhaps from a recording made when `key` was first seen. May nest.
+
+        So `calls` makes only kernel calls, the same ones on the same buffers for the same key.
+        """
+        calls()
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run plain torch code at this point of a recording, on every replay: a collective, say."""
+        function()
+
+    # Operations
+
+    @abstractmethod
+    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
+        """Fill in the positions (the slot's length + offsets), tokens and cells (-1 below its WRITE_FROM)."""
+
+    @abstractmethod
+    def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
+        """out[i] = table[index[i]], converted from the table's floating type."""
+
+    @abstractmethod
+    def scatter(self, source: Tensor, index: Tensor, table: Tensor) -> None:
+        """table[index[i]] = source[i]."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        """out = norm(x); `out` may be `x`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        """out = norm(x) @ matrix.T + bias, or out += that. A gated matrix gives silu(gate) * up.
+
+        `out` has the activations' type, or float32 for logits.
+        """
+
+    @abstractmethod
+    def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
+        """Normalise and rotate the queries in place, likewise the keys, and store keys and values in the rows' cells.
+
+        qkv: [rows, (queries + 2 * kv) * size]; its keys are undefined afterwards
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> None:
+        """Attend from the queries at the front of `qkv` to the cache alone. out: [rows, queries * size]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
+        """Choose the token that follows row `picks[i]` from `logits[i]` (float32), by its slot's parameters.
+
+        The choice is argmax(logits / temperature + noise) over the tokens that top-k, top-p and min-p leave,
+        in that order; at temperature 0 it is the plain argmax. Tokens with equal logits are kept or dropped together,
+        and of equal scores the lowest id wins. `kernels.noise` defines the noise.
+        """
+
+    @abstractmethod
+    def accept(
+        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
+    ) -> None:
+        """Count each run's drafts up to the first that differs from `chosen`, and advance its slot.
+
+        The token after the accepted drafts goes into the slot's tokens, and the features of the last surviving row
+        into last_features[slot]. A run with no known rows is padding, and changes nothing.
+
+        runs:    [requests, RUN_COLUMNS]
+        emitted: [requests, 2 + most drafts]  out: how many new tokens there are, then those tokens
+        """
