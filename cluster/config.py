@@ -24,7 +24,7 @@ _KEYWORDS = {
     "acceptance": ("real", "golden"),
     "ray": ("auto",),
 }
-_PATHS = ("model", "draft", "chat_template", "golden_table", "secret_file", "address_file")
+_PATHS = ("model", "draft", "chat_template", "golden_table", "secret_file", "address_file", "log_dir")
 
 
 def load_settings(config: files.AnyPath | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
@@ -37,6 +37,8 @@ def load_settings(config: files.AnyPath | None = None, flags: Mapping[str, Any] 
         values["secret"] = files.read_text(values["secret_file"], max_bytes=4096).strip()
     if "secret" in values and len(values["secret"]) < MIN_SECRET_LENGTH:
         raise UserError(f"the cluster secret must have at least {MIN_SECRET_LENGTH} characters")
+    if values.get("slurm"):  # nobody reaches a compute node's loopback, and other jobs may share the node
+        values = {"host": "::" if ":" in values.get("advertise", "") else "0.0.0.0", "port": 0} | values
     return Settings(**values)
 
 

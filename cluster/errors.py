@@ -1,7 +1,7 @@
 """The error that users are meant to read."""
 
 USER_ERROR_STATUS = 2
-"""A process that ends with this status would fail the same way again, so no launcher restarts it."""
+"""The exit status after a `UserError`."""
 
 
 class UserError(Exception):

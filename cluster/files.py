@@ -134,3 +134,9 @@ def write_text(path: AnyPath, text: str, mode: int = 0o666) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def remove(path: AnyPath) -> None:
+    """Remove a plain file, if it is still there."""
+    if os.path.isfile(path) and not os.path.islink(path):
+        Path(path).unlink(missing_ok=True)

@@ -84,6 +84,7 @@ class Settings:
     address_file: str | None = flag(None, NETWORK, "A file where the router writes the addresses it has bound.")
     worker_id: str | None = flag(None, NETWORK, "This worker's name in logs and /cluster.")
     ray: str | None = flag(None, NETWORK, "Place the workers on the Ray cluster at this address, or auto.")
+    slurm: bool = flag(False, NETWORK, "Spread over the current Slurm job; --prefill and --decode then count nodes.")
 
     heartbeat_timeout: float = flag(5.0, OPERATION, "Seconds of silence after which a worker counts as dead.", low=0.1)
     transfer_timeout: float = flag(30.0, OPERATION, "Seconds that one KV transfer may take.", low=0.1)
@@ -91,6 +92,7 @@ class Settings:
     drain_timeout: float = flag(30.0, OPERATION, "Seconds that open requests get to finish after SIGTERM.")
     start_timeout: float = flag(1800.0, OPERATION, "Seconds that a worker gets to load and join.", low=1)
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", OPERATION, "Least severe level logged.")
+    log_dir: str | None = flag(None, OPERATION, "A folder for one log file per process. Default: standard error.")
     log_text: bool = flag(False, OPERATION, "Log the text of requests too.")
 
     def __post_init__(self) -> None:
@@ -98,6 +100,8 @@ class Settings:
             _check_value(setting, getattr(self, setting.name))
         self._check_drafts()
         _ = self.ports
+        if self.ray and self.slurm:
+            raise UserError("--ray and --slurm exclude each other")
         if self.device == "cuda" and self.kernels == "cpu":
             raise UserError("--kernels cpu cannot run on --device cuda")
 
