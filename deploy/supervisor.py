@@ -197,10 +197,11 @@ class Supervisor:
         log.warning("%s (pid %d) %s; restarting it%s", name, process.pid, reason, f" in {delay:g} s" if delay else "")
 
     def _restart_next(self) -> None:
-        if self._to_restart and all(slot.ready for slot in self._slots.values()):
-            if slot := self._slots.get(self._to_restart.pop(0)):
-                log.info("restarting %s", slot.spec.name)
-                self._ask_to_end(slot, None)
+        if not self._to_restart or not all(slot.ready for slot in self._slots.values()):
+            return
+        if slot := self._slots.get(self._to_restart.pop(0)):
+            log.info("restarting %s", slot.spec.name)
+            self._ask_to_end(slot, None)
 
     def _ask_to_end(self, slot: _Slot, grace: float | None) -> None:
         if slot.process is None:

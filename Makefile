@@ -1,0 +1,60 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+FOLDERS := bench cli cluster decode deploy distill engine prefill router
+TREE := build/tree/twostroke
+
+.PHONY: help install serve test lint format chaos test-ray test-slurm test-gpu bench-gpu bench-peers
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+install: $(VENV)/.installed ## Create the environment and install twostroke into it
+
+serve: $(VENV)/.installed ## Serve MODEL, with the flags in ARGS
+	@exec $(BIN)/twostroke serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.installed-test ## Run the tests; ARGS go to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-test ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@# The checkers need the package's installed shape, which links give them.
+	@rm -rf $(TREE) && mkdir -p $(TREE)/kernels && touch $(TREE)/__init__.py $(TREE)/kernels/__init__.py
+	@for path in $(FOLDERS) $(filter-out %/__pycache__,$(wildcard kernels/*)); do ln -s "$$PWD/$$path" $(TREE)/$$path; done
+	$(BIN)/mypy
+	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.installed-test ## Format the code
+	$(BIN)/ruff format .
+
+chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
+	$(BIN)/python -m tests.chaos.run --faults 100 $(ARGS)
+
+test-ray: $(VENV)/.installed-test ## Run `ray up` on hosts made of network namespaces (root, Debian)
+	scripts/apt-install.sh iproute2 openssh-client openssh-server rsync
+	$(BIN)/python -m pytest -m hosts tests/hosts/test_ray.py $(ARGS)
+
+test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network namespaces (root, Debian)
+	scripts/apt-install.sh iproute2 munge slurm-wlm
+	$(BIN)/python -m pytest -m hosts tests/hosts/test_slurm.py $(ARGS)
+
+bench-peers: $(VENV)/.installed-test ## Benchmark beside llama.cpp and vLLM
+	$(BIN)/python -m twostroke.bench.peers $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("twostroke needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	scripts/install-torch.sh $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	@touch $@
+
+$(VENV)/.installed-test: $(VENV)/.installed
+	$(BIN)/python -m pip install --editable '.[test]'
+	@touch $@
