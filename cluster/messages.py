@@ -48,17 +48,10 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Ping:
-    """Answered with `Holdings` once every earlier message has been handled."""
+    """The receiver is a member. It answers with `Holdings`, once every earlier message has been handled."""
 
     serial: int
-    peers: tuple[str, ...] = ()  # ids and addresses of the members that the receiver may talk to
-
-
-@dataclass(frozen=True, slots=True)
-class Welcome:
-    """The member has joined, as new: whatever it held before is unwanted."""
-
-    session: int  # the `Join` that this answers
+    gone: tuple[str, ...] = ()  # the addresses of members lately lost, so that links to them are given up
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,22 +92,6 @@ class PrefillHere:
     attempt: int
 
 
-@dataclass(frozen=True, slots=True)
-class Pages:
-    """From a prefill worker: payload number `sequence` of this link is on its way."""
-
-    link: str  # never used for a second process group
-    sender: str
-    sequence: int
-    request: str
-    attempt: int
-    first_page: int
-    page_count: int
-    size: int  # bytes
-    first_token: int | None = None  # on the last payload, which ends with the hidden state
-    gpu: str = ""  # the sender's, if it can send from there
-
-
 # To a prefill worker
 
 
@@ -122,8 +99,34 @@ class Pages:
 class Prefill:
     job: Job
     held_tokens: int  # the prefix that the decode worker has already
-    decode: str  # that worker's id
-    link_addresses: tuple[str, ...]  # its `Join.addresses`
+    decode: tuple[str, ...]  # that worker's `Join.addresses`
+
+
+# Between the two ends of a KV link
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """Payload number `sequence` of this link is on its way."""
+
+    link: str  # never used for a second process group
+    sender: str  # the address of the prefill worker's end
+    sequence: int
+    request: str
+    attempt: int
+    first_page: int
+    page_count: int
+    size: int  # bytes
+    first_token: int | None = None  # on the last payload, which ends with the hidden state
+
+
+@dataclass(frozen=True, slots=True)
+class Rendezvous:
+    """One entry of the store through which the two ends form their process group."""
+
+    link: str
+    key: str
+    value: bytes
 
 
 # To a detokenizer
@@ -188,14 +191,14 @@ class Fingerprint:
 @dataclass(frozen=True, slots=True)
 class Join:
     protocol: int
-    session: int  # counts this process's fresh starts, so that a repeated `Join` is told from a new one
     role: Role
+    name: str  # for people; unlike the member's id, a restart may keep it
     pid: int
     host: str
     fingerprint: Fingerprint
-    addresses: tuple[str, ...] = ()  # a detokenizer's inbox, or the link of each rank of a decode worker
+    addresses: tuple[str, ...] = ()  # a detokenizer's inbox, or each rank's end of a worker's KV links
     max_length: int = 0  # the longest prompt and output together that can ever fit
-    pages: int = 0
+    cache_pages: int = 0  # the most that its prefix cache can hold
     details: dict[str, str] = field(default_factory=dict)  # shown in /cluster
 
 
@@ -266,8 +269,9 @@ class Leaving:
     """The sender got SIGTERM, and waits to be `Dismissed`."""
 
 
-ToMember = Ping | Welcome | Rejoin | Refused | Dismissed | Cancel
-ToDecode = Admit | PrefillHere | Pages
+ToMember = Ping | Rejoin | Refused | Dismissed | Cancel
+ToDecode = Admit | PrefillHere
+OnLink = Pages | Rendezvous
 ToDetokenizer = Open | Tokens
 ToRouter = Text | Join | Pulse | Holdings | Stats | Reserved | Decoding | Dropped | Failed | Leaving
-Message = ToMember | ToDecode | Prefill | ToDetokenizer | ToRouter
+Message = ToMember | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter

@@ -1,0 +1,207 @@
+"""The main loop of a worker or detokenizer: it joins the router, feeds a state machine, and leaves on SIGTERM."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections import defaultdict
+
+import zmq
+
+from twostroke.cluster import status
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.membership import beat_seconds
+from twostroke.cluster.messages import (
+    PROTOCOL,
+    Dismissed,
+    Fingerprint,
+    Holdings,
+    Join,
+    Leaving,
+    Message,
+    Ping,
+    Pulse,
+    Refused,
+    Rejoin,
+    Role,
+    Tokens,
+)
+from twostroke.cluster.settings import Settings
+from twostroke.cluster.sockets import Network, Socket, send
+from twostroke.cluster.work import Work
+
+log = logging.getLogger(__name__)
+
+STATS_SECONDS = 0.2
+RETRY_SECONDS = 0.05  # between looks for a router that is not connected
+STALL_SECONDS = 300.0  # a single step that takes this long has hung
+ANSWER_SECONDS = 1.0  # how long a member that is leaving and holds nothing waits for the router
+
+
+class MemberLoop:
+    """One process's place in the cluster. It is also the `Outbox` of that process's `Work`."""
+
+    def __init__(self, settings: Settings, role: Role) -> None:
+        if not settings.router:
+            raise UserError(f"a {role} process needs --router, the address that the router prints at its start")
+        self.id = f"{(settings.worker_id or role)[:60]}-{secrets.token_hex(3)}"
+        self.network = Network(settings)
+        self._role = role
+        self._settings = settings
+        self._router_address = settings.router
+        self._beat = beat_seconds(settings)
+        self._router = self.network.socket(zmq.DEALER)
+        self._router.routing_id = self.id.encode()
+        self._router.immediate = True  # nothing piles up for a router that is away
+        self.network.connect(self._router, settings.router)
+        self._detokenizers: dict[str, Socket] = {}
+        self._for_router: list[Message] = []
+        self._for_detokenizers: defaultdict[str, list[Message]] = defaultdict(list)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_reader.setblocking(False)
+        self._wake_writer.setblocking(False)
+        self._joined = self._dismissed = False
+        self._turned_at = self._started_at = time.monotonic()
+        self._join_due = self._stats_due = 0.0
+        self._held_count = 0
+        self._leaving_since: float | None = None
+        self._said_leaving = False
+        self._complained = False
+
+    def to_router(self, message: Message) -> None:
+        self._for_router.append(message)
+
+    def to_detokenizer(self, address: str, tokens: Tokens) -> None:
+        self._for_detokenizers[address].append(tokens)
+
+    def wake(self) -> None:
+        """Make the loop come round. Any thread may call it."""
+        with contextlib.suppress(BlockingIOError):
+            self._wake_writer.send(b"!")
+
+    def introduction(self, fingerprint: Fingerprint, addresses: tuple[str, ...]) -> Join:
+        name = self._settings.worker_id or self.id
+        host = self._settings.advertise or socket.gethostname()
+        return Join(PROTOCOL, self._role, name, os.getpid(), host, fingerprint, addresses)
+
+    def run(self, work: Work, join: Join, inbox: Socket | None = None) -> None:
+        """Serve until dismissed. `inbox` is a second source of messages, beside the router."""
+        poller = zmq.Poller()
+        for source in (self._router, self._wake_reader.fileno(), *([inbox] if inbox else [])):
+            poller.register(source, zmq.POLLIN)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        signal.set_wakeup_fd(self._wake_writer.fileno(), warn_on_full_buffer=False)
+        self._turned_at = self._started_at = time.monotonic()
+        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+        while not self._may_exit(work):
+            self._keep_in_touch(join)
+            if (patience := work.patience()) is None:
+                patience = max(self._join_due - time.monotonic(), 0.001)
+            for source, _ in poller.poll(1000 * min(patience, self._beat)):
+                if isinstance(source, int):
+                    self._wake_reader.recv(4096)
+                else:
+                    for message in self.network.receive(source):
+                        self._handle(work, message, from_router=source is self._router)
+            self._flush()  # a reservation's answer doesn't wait for the step
+            work.step()
+            self._turned_at = time.monotonic()
+            self._report(work)
+            self._flush()
+        log.info("%s has left", self.id)
+
+    def _handle(self, work: Work, message: Message, from_router: bool) -> None:
+        if not from_router:
+            if isinstance(message, Tokens):
+                work.handle(message)
+            return
+        match message:
+            case Ping():
+                self._on_ping(work, message)
+            case Rejoin():
+                self._join_due = 0.0
+            case Refused():
+                raise UserError(f"the router refused {self.id}: {message.reason}")
+            case Dismissed():
+                self._dismissed = self._leaving_since is not None
+            case _:
+                work.handle(message)
+
+    def _on_ping(self, work: Work, ping: Ping) -> None:
+        if not self._joined:
+            self._joined = True
+            log.info("%s has joined the router at %s", self.id, self._router_address)
+            status.report("ready")
+        self._join_due = time.monotonic() + 2 * self._beat
+        self._said_leaving = False
+        for address in ping.gone:
+            if lost := self._detokenizers.pop(address, None):
+                lost.close()
+        work.handle(ping)
+        self.to_router(Holdings(ping.serial, work.held()))
+
+    def _keep_in_touch(self, join: Join) -> None:
+        now = time.monotonic()
+        if now >= self._join_due:
+            connected = self._router.poll(0, zmq.POLLOUT)
+            self._join_due = now + (self._beat if connected else RETRY_SECONDS)
+            self._said_leaving = False
+            self._stats_due = 0.0
+            self.to_router(join)
+        if self._leaving_since is not None and not self._said_leaving:
+            self._said_leaving = True
+            self.to_router(Leaving())
+        if not self._joined and not self._complained and now - self._started_at > 15:
+            self._complained = True
+            log.warning("no answer from %s: is the router up, with the same secret?", self._router_address)
+        self._flush()
+
+    def _report(self, work: Work) -> None:
+        """Send the counters; at once if a request ended, so that they are in /metrics before its answer is out."""
+        count, self._held_count = self._held_count, work.held_count()
+        resting = work.patience() is None and (count != self._held_count or not count)
+        if self._turned_at >= self._stats_due or self._held_count < count or resting:
+            self._stats_due = self._turned_at + STATS_SECONDS
+            stats = work.stats()
+            stats.counters["malformed_frames"] = self.network.malformed_frames
+            self.to_router(stats)
+
+    def _flush(self) -> None:
+        if self._for_router:
+            send(self._router, self._for_router)
+            self._for_router.clear()
+        while self._for_detokenizers:
+            address, batch = self._for_detokenizers.popitem()
+            if address not in self._detokenizers:
+                self._detokenizers[address] = self.network.connect(self.network.socket(zmq.PUSH), address)
+            send(self._detokenizers[address], batch)
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._leaving_since = self._leaving_since or time.monotonic()
+
+    def _may_exit(self, work: Work) -> bool:
+        if self._leaving_since is None:
+            return False
+        waited = time.monotonic() - self._leaving_since
+        # With no router to hand them to, or to send their text on, its requests are of use to nobody.
+        router_is_gone = not self._joined or not self._router.poll(0, zmq.POLLOUT)
+        unneeded = router_is_gone or (waited > ANSWER_SECONDS and not work.held_count())
+        return self._dismissed or unneeded or waited > self._settings.drain_timeout
+
+    def _pulse(self) -> None:
+        pulse = self.network.socket(zmq.DEALER)
+        pulse.immediate = True  # a pulse that can't leave now is worthless later
+        self.network.connect(pulse, self._router_address)
+        busy, turned_at = 0.0, self._turned_at
+        while busy < STALL_SECONDS:
+            send(pulse, [Pulse(self.id, busy)])
+            status.report("pulse")
+            time.sleep(self._beat)
+            # Counted in beats, so that time spent stopped or suspended is no stall.
+            busy, turned_at = busy + self._beat if turned_at == self._turned_at else 0.0, self._turned_at
+        log.error("%s has been in one step for %.0f s, and exits", self.id, busy)
+        os._exit(1)

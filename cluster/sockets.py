@@ -1,0 +1,149 @@
+"""ZMQ sockets that carry messages, never block on a send, and leave loopback only under the cluster secret."""
+
+import hashlib
+import ipaddress
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from socket import AF_INET, SOCK_STREAM, getaddrinfo
+
+import zmq
+from zmq.utils import z85
+
+from twostroke.cluster import wire
+from twostroke.cluster.addresses import WILDCARDS, join_host_port, split_endpoint
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.messages import Message
+from twostroke.cluster.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Socket = zmq.Socket[bytes]
+
+MAX_FRAME_BYTES = 2**30
+QUEUED_FRAMES = 50_000  # for each peer; further ones are dropped, and recovered like any lost message
+NOBLOCK = int(zmq.NOBLOCK)
+
+
+class Network:
+    """Makes one process's sockets. With a secret, all of them use CurveZMQ."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.malformed_frames = 0
+        self.host = settings.advertise or "127.0.0.1"  # where this process listens for other members
+        self._ports = settings.ports
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._private_key = _derive_key(settings.secret) if settings.secret else None
+
+    def socket(self, kind: int) -> Socket:
+        socket = self._context.socket(kind)
+        socket.linger = 0
+        socket.sndhwm = socket.rcvhwm = QUEUED_FRAMES
+        socket.maxmsgsize = MAX_FRAME_BYTES
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = 60
+        return socket
+
+    def bind(self, socket: Socket, address: str | None = None) -> str:
+        """Bind, and return the address that was got. Port 0 takes a free one, from `--port-range` if there is one."""
+        address = address or _tcp(self.host, 0)
+        self._require_secret(address)
+        if self._private_key:
+            socket.curve_server = True
+            socket.curve_secretkey = self._private_key
+        candidates = [address]
+        if not address.startswith("ipc://"):
+            host, port = split_endpoint(address)
+            host = host if host in WILDCARDS else _resolve(host)
+            socket.ipv6 = ":" in host
+            ports = random.sample(self._ports, len(self._ports)) if self._ports and not port else [port]
+            candidates = [_tcp(host, port) for port in ports]
+        for candidate in candidates:
+            try:
+                socket.bind(candidate)
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EADDRINUSE or len(candidates) == 1:
+                    raise UserError(f"cannot listen on {candidate}: {zmq.strerror(error.errno)}") from None
+            else:
+                return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        raise UserError(f"cannot listen on {host}: all {len(candidates)} ports of --port-range are in use")
+
+    def connect(self, socket: Socket, address: str) -> Socket:
+        self._require_secret(address)
+        if self._private_key:
+            # The handshake proves that a client knows the server's public key, which never travels. That key comes
+            # from the secret, so it is the credential, and the client's own pair can be any.
+            socket.curve_serverkey = zmq.curve_public(self._private_key)
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        if not address.startswith("ipc://"):
+            host, port = split_endpoint(address)
+            socket.ipv6 = ":" in _resolve(host)
+            address = _tcp(host, port)
+        try:
+            socket.connect(address)
+        except zmq.ZMQError as error:
+            raise UserError(f"cannot connect to {address}: {zmq.strerror(error.errno)}") from None
+        return socket
+
+    def decode(self, frame: bytes) -> list[Message]:
+        """A frame's messages. A malformed frame has none, and is counted."""
+        try:
+            return wire.decode(frame)
+        except wire.MalformedFrame as error:
+            self.malformed_frames += 1
+            if self.malformed_frames.bit_count() == 1:  # the 1st, 2nd, 4th and so on, lest a flood fill the log
+                log.warning("dropped a malformed frame (%d so far): %s", self.malformed_frames, error)
+            return []
+
+    def receive(self, socket: Socket, limit: int = 1000) -> Iterator[Message]:
+        """The messages that have already arrived, from at most `limit` frames."""
+        for _ in range(limit):
+            try:
+                frame = socket.recv(NOBLOCK)
+            except zmq.Again:
+                return
+            yield from self.decode(frame)
+
+    def close(self) -> None:
+        self._context.destroy()
+
+    def _require_secret(self, address: str) -> None:
+        if not self._private_key and not _is_local(address):
+            raise UserError(
+                f"{address} is not a loopback address, so it needs a cluster secret: "
+                "set $TWOSTROKE_SECRET or --secret-file, the same on every host"
+            )
+
+
+def send(socket: Socket, messages: Iterable[Message]) -> None:
+    try:
+        socket.send(wire.encode(messages), NOBLOCK)
+    except zmq.Again:
+        log.debug("dropped a frame for a peer that is absent or far behind")
+
+
+def _derive_key(secret: str) -> bytes:
+    # scrypt, so that a recorded handshake is slow to test guesses against.
+    password = secret.encode(errors="surrogateescape")
+    return z85.encode(hashlib.scrypt(password, salt=b"twostroke cluster", n=2**14, r=8, p=1, dklen=32))
+
+
+def _tcp(host: str, port: int) -> str:
+    return f"tcp://{join_host_port(host, port)}"
+
+
+def _resolve(host: str) -> str:
+    """A host's numeric address, IPv4 if it has both kinds."""
+    try:
+        found = getaddrinfo(host, None, type=SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot find the address of {host[:80]!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != AF_INET)[4][0])
+
+
+def _is_local(address: str) -> bool:
+    if address.startswith("ipc://"):
+        return True
+    host, _ = split_endpoint(address)
+    return host not in WILDCARDS and ipaddress.ip_address(_resolve(host)).is_loopback

@@ -1,0 +1,304 @@
+"""The router's state machine: messages and the time in, messages and text out. It has no socket and no clock.
+
+A dead worker, a lost message, a broken link, a preemption, a drain and a slow client all end in `_restart`: the request
+is admitted again as attempt + 1, with the output that the journal holds.
+"""
+
+import logging
+from typing import Protocol
+
+from twostroke.cluster import messages as m
+from twostroke.cluster.membership import Member, Roster
+from twostroke.cluster.settings import Settings
+from twostroke.router.audit import Audit
+from twostroke.router.journal import Entry, Stage
+from twostroke.router.metrics import Metrics
+from twostroke.router.placement import Placement
+from twostroke.router.stream import DispatchError, Request
+
+log = logging.getLogger(__name__)
+
+MOST_CRASHES = 3
+MOST_LOSSES = 20
+PROMPT_TAIL = 8
+
+
+class Outside(Protocol):
+    def send(self, member: str, message: m.Message) -> None: ...
+
+    def deliver(self, text: m.Text) -> None: ...
+
+    def fail(self, request: str, error: DispatchError) -> None: ...
+
+
+class Coordinator:
+    def __init__(self, settings: Settings, fingerprint: m.Fingerprint, metrics: Metrics, outside: Outside) -> None:
+        self.roster = Roster(fingerprint, settings.heartbeat_timeout)
+        self.journal: dict[str, Entry] = {}
+        self.queued: set[Entry] = set()  # without pages so far, here or in a decode worker's queue
+        self._waiting: set[Entry] = set()
+        self._suspects: set[Entry] = set()  # placed, and in a crash since their last token
+        self._placement = Placement(settings.local_prefill_tokens)
+        self._audit = Audit(self.journal)
+        self._worker_wait = settings.worker_wait
+        self._metrics = metrics
+        self._outside = outside
+
+    @property
+    def missing_role(self) -> m.Role | None:
+        """The role without which no request can be served."""
+        if not self.roster.ready("decode"):
+            return "decode"
+        return None if self.roster.ready("detokenizer") else "detokenizer"
+
+    def open(self, request: Request, now: float) -> None:
+        entry = self.journal[request.id] = Entry(request, now)
+        self._enqueue(entry, now)
+
+    def close(self, request: str) -> None:
+        if entry := self.journal.pop(request, None):
+            self._withdraw(entry)
+
+    def pause(self, request: str) -> None:
+        if (entry := self.journal.get(request)) and entry.stage is not Stage.PAUSED:
+            self._withdraw(entry)
+            entry.stage = Stage.PAUSED
+
+    def resume(self, request: str, now: float) -> None:
+        if (entry := self.journal.get(request)) and entry.stage is Stage.PAUSED:
+            self._restart(entry, "slow_client", now)
+
+    def handle(self, sender: str, message: m.Message, now: float) -> None:
+        member = self.roster.members.get(sender)
+        if isinstance(message, m.Text | m.Reserved | m.Decoding | m.Dropped | m.Failed):
+            entry = self.journal.get(message.request)
+            if member and entry and entry.attempt == message.attempt and entry.id in member.requests:
+                self._on_progress(entry, message, now)
+        elif isinstance(message, m.Pulse):
+            if pulsing := self.roster.members.get(message.member):
+                pulsing.heard_at, pulsing.busy_seconds = now, message.busy_seconds
+        elif member is None:
+            self._on_stranger(sender, message, now)
+        else:
+            self._on_report(member, message, now)
+
+    def tick(self, now: float) -> None:
+        """Call once a beat."""
+        for member in self.roster.silent(now):
+            self.lose(member.id, now, crashed=False)
+        for entry in self._audit.lost():
+            entry.losses += 1
+            self._restart(entry, "lost_message", now)
+        self._admit_waiting(now)
+        self._see_off_leavers(now)
+        if role := self.missing_role:
+            for entry in [entry for entry in self._waiting if now - entry.waiting_since >= self._worker_wait]:
+                self._fail(entry, 503, "no_worker", f"no {role} worker became ready within {self._worker_wait:g} s")
+        self._audit.serial += 1
+        ping = m.Ping(self._audit.serial, self.roster.gone_for_ping())
+        for member_id in self.roster.members:
+            self._outside.send(member_id, ping)
+
+    def lose(self, member_id: str, now: float, *, crashed: bool) -> None:
+        """A member's connection closed (`crashed`), or it fell silent."""
+        if (member := self.roster.members.get(member_id)) is None:
+            return
+        entries = self._entries_of(member)
+        if entries or not member.leaving:
+            fate = "is gone" if crashed else "has fallen silent"
+            log.warning("%s (pid %d) %s, with %d requests", member.id, member.join.pid, fate, len(entries))
+            self._metrics.lost_member(member.role)
+        self._remove(member)
+        for entry in entries:
+            was_running = entry.stage is not Stage.ADMITTED or entry.local
+            entry.crashes += crashed and was_running
+            self._withdraw(entry)
+        for entry in entries:
+            self._restart(entry, "worker_lost", now)
+
+    def _on_stranger(self, sender: str, message: m.Message, now: float) -> None:
+        if not isinstance(message, m.Join):
+            if isinstance(message, m.Holdings | m.Leaving):
+                self._outside.send(sender, m.Rejoin() if isinstance(message, m.Holdings) else m.Dismissed())
+        elif objection := self.roster.objection(message):
+            log.error("refused %s: %s", sender, objection)
+            self._outside.send(sender, m.Refused(objection))
+        else:
+            member = Member(sender, message, heard_at=now, answered=self._audit.serial)
+            self.roster.add(member)
+            self._placement.add(member)
+            log.info("%s (pid %d on %s) joined", member.id, message.pid, message.host)
+            self._outside.send(sender, m.Ping(self._audit.serial))
+            self._admit_waiting(now)
+            self._see_off_leavers(now)
+
+    def _on_report(self, member: Member, message: m.Message, now: float) -> None:
+        member.heard_at = now
+        match message:
+            case m.Holdings():
+                for cancel in self._audit.compare(member, message):
+                    self._outside.send(member.id, cancel)
+            case m.Stats():
+                member.stats = message
+                self._metrics.take_stats(member.id, message)
+            case m.Leaving():
+                member.leaving = True
+                self._see_off_leavers(now)
+
+    def _on_progress(self, entry: Entry, message: m.Message, now: float) -> None:
+        match message:
+            case m.Text():
+                self._on_text(entry, message, now)
+            case m.Reserved() if entry.stage is Stage.ADMITTED:
+                self._on_reserved(entry, message.held_tokens, now)
+            case m.Decoding() if entry.stage is Stage.PREFILLING:
+                self._start_decoding(entry)
+            case m.Dropped():
+                if message.reason == "link" and entry.prefill and entry.decode:
+                    self._placement.link_broke(entry.prefill, entry.decode, now)
+                self._restart(entry, message.reason, now)
+            case m.Failed():
+                self._fail(entry, 400, "invalid_request", message.reason)
+
+    def _on_reserved(self, entry: Entry, held_tokens: int, now: float) -> None:
+        assert entry.decode is not None
+        entry.scheduled_at = entry.scheduled_at or now
+        entry.serial = self._audit.serial
+        entry.prefill = self._placement.choose_prefill(entry, self.roster.ready("prefill"), held_tokens, now)
+        if entry.prefill is None:
+            self._outside.send(entry.decode.id, m.PrefillHere(entry.id, entry.attempt))
+            self._start_decoding(entry)
+            return
+        entry.stage = Stage.PREFILLING
+        entry.prefill.requests.add(entry.id)
+        self.queued.discard(entry)
+        self._audit.doubted.pop(entry, None)
+        self._outside.send(entry.prefill.id, m.Prefill(_job(entry), held_tokens, entry.decode.join.addresses))
+
+    def _start_decoding(self, entry: Entry) -> None:
+        self._release_prefill(entry)
+        entry.stage = Stage.DECODING
+        self.queued.discard(entry)
+        self._audit.doubted.pop(entry, None)
+
+    def _on_text(self, entry: Entry, text: m.Text, now: float) -> None:
+        if text.position != len(entry.output):
+            if text.position > len(entry.output):
+                self._restart(entry, "lost_message", now)
+            return
+        if entry.stage is Stage.ADMITTED or (entry.stage is Stage.PREFILLING and text.position > entry.replayed):
+            self._start_decoding(entry)
+        entry.output += text.tokens
+        entry.characters_sent += len(text.text)
+        entry.crashes = entry.losses = 0
+        self._audit.doubted.pop(entry, None)
+        self._metrics.text(entry, text, now)
+        if text.finish is not None:
+            log.debug("request %s: ended (%s) after %d tokens", entry.id, text.finish, len(entry.output))
+            self.close(entry.id)
+        elif entry in self._suspects:
+            self._suspects.remove(entry)
+            self._admit_waiting(now)
+        self._outside.deliver(text)
+
+    def _restart(self, entry: Entry, reason: str, now: float) -> None:
+        if entry.id not in self.journal:
+            return  # it went with a failed request of the same client
+        if entry.crashes >= MOST_CRASHES:
+            self._fail(entry, 500, "worker_crashed", f"{entry.crashes} workers in a row crashed while running it")
+        elif entry.losses >= MOST_LOSSES:
+            self._fail(entry, 500, "messages_lost", f"the cluster lost its messages {entry.losses} times in a row")
+        else:
+            self._withdraw(entry)
+            entry.attempt += 1
+            log.info("request %s: attempt %d from token %d (%s)", entry.id, entry.attempt, len(entry.output), reason)
+            self._metrics.restarted(reason)
+            self._enqueue(entry, now)
+
+    def _enqueue(self, entry: Entry, now: float) -> None:
+        entry.stage, entry.waiting_since = Stage.WAITING, now
+        self._waiting.add(entry)
+        self.queued.add(entry)
+        self._admit(entry)
+
+    def _admit_waiting(self, now: float) -> None:
+        if self._waiting and not self.missing_role:
+            for entry in sorted(self._waiting, key=lambda entry: entry.arrived_at):
+                entry.waiting_since = now
+                self._admit(entry)
+
+    def _admit(self, entry: Entry) -> None:
+        decoders, detokenizers = self.roster.ready("decode"), self.roster.ready("detokenizer")
+        if not decoders or not detokenizers or self._must_wait_its_turn(entry):
+            return
+        self._waiting.remove(entry)
+        if entry.crashes:
+            self._suspects.add(entry)
+        entry.stage, entry.replayed, entry.serial = Stage.ADMITTED, len(entry.output), self._audit.serial
+        entry.local = not self.roster.ready("prefill")
+        entry.decode = self._placement.choose_decode(entry, decoders)
+        entry.detokenizer = self._placement.choose_detokenizer(detokenizers)
+        for member in entry.members:
+            member.requests.add(entry.id)
+        job, request = _job(entry), entry.request
+        tail = request.prompt[-PROMPT_TAIL:]
+        opening = m.Open(entry.id, entry.attempt, tail, job.output, entry.characters_sent, request.options, job.params)
+        log.debug("request %s: attempt %d goes to %s", entry.id, entry.attempt, entry.decode.id)
+        self._outside.send(entry.detokenizer.id, opening)
+        self._outside.send(entry.decode.id, m.Admit(job, entry.local))
+
+    def _must_wait_its_turn(self, entry: Entry) -> bool:
+        """A request's last chance is taken apart from other suspects, so that only the guilty one fails."""
+        if not entry.crashes or not self._suspects:
+            return False
+        return MOST_CRASHES - 1 in (entry.crashes, next(iter(self._suspects)).crashes)
+
+    def _withdraw(self, entry: Entry) -> None:
+        """End the present attempt everywhere."""
+        for member in entry.members:
+            member.requests.discard(entry.id)
+            if member.id in self.roster.members:
+                self._outside.send(member.id, m.Cancel(entry.id, entry.attempt))
+        self._placement.decode_ended(entry)
+        self._release_prefill(entry)
+        entry.decode = entry.detokenizer = None
+        self._audit.doubted.pop(entry, None)
+        for group in (self.queued, self._waiting, self._suspects):
+            group.discard(entry)
+
+    def _release_prefill(self, entry: Entry) -> None:
+        if entry.prefill is not None:
+            self._placement.prefill_ended(entry)
+            entry.prefill.requests.discard(entry.id)
+            entry.prefill = None
+
+    def _fail(self, entry: Entry, status: int, code: str, reason: str) -> None:
+        if entry.id in self.journal:
+            log.warning("request %s: failed (%s)", entry.id, code)
+            self.close(entry.id)
+            self._metrics.failed(code)
+            self._outside.fail(entry.id, DispatchError(status, code, reason))
+
+    def _see_off_leavers(self, now: float) -> None:
+        """The last decode worker or detokenizer keeps its requests until they end or a successor joins."""
+        for member in [member for member in self.roster.members.values() if member.leaving]:
+            if not self.missing_role:
+                for entry in self._entries_of(member):
+                    self._restart(entry, "worker_left", now)
+            if not member.requests:
+                log.info("%s left", member.id)
+                self._remove(member)
+                self._outside.send(member.id, m.Dismissed())
+
+    def _remove(self, member: Member) -> None:
+        self.roster.remove(member)
+        self._placement.remove(member)
+
+    def _entries_of(self, member: Member) -> list[Entry]:
+        return sorted((self.journal[request] for request in member.requests), key=lambda entry: entry.arrived_at)
+
+
+def _job(entry: Entry) -> m.Job:
+    assert entry.detokenizer is not None
+    request, address = entry.request, entry.detokenizer.join.addresses[0]
+    return m.Job(entry.id, entry.attempt, request.prompt, list(entry.output), request.params, entry.arrived_at, address)

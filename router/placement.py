@@ -1,0 +1,116 @@
+"""Chooses workers by cached prefix and load. What each worker holds is estimated from what was sent to it."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from twostroke.cluster.membership import Member
+from twostroke.cluster.settings import PAGE_TOKENS
+from twostroke.router.journal import Entry
+
+MOST_PAGES_TRACKED = 2**16  # for each worker
+STICKY_TOKENS = 3 * PAGE_TOKENS  # a shorter prefix, such as a chat template's opening, isn't worth any imbalance
+SPARE_REQUESTS = 4  # a prefix draws requests until its worker has twice the lightest load, and this many more
+BROKEN_LINK_SECONDS = 10.0
+
+
+@dataclass
+class _Worker:
+    capacity: int
+    pages: OrderedDict[int, None] = field(default_factory=OrderedDict)  # least recently used first
+    prompt_tokens: int = 0  # that it has yet to compute
+    turn: int = 0  # when it was last chosen: equals take turns
+    broken_until: dict[str, float] = field(default_factory=dict)  # by decode worker
+
+    def cached_tokens(self, hashes: Sequence[int]) -> int:
+        # A page is never kept without those before it, so the first missing one can be found by bisection.
+        return PAGE_TOKENS * bisect_left(hashes, True, key=lambda page: page not in self.pages)
+
+    def remember(self, hashes: Sequence[int]) -> None:
+        for page in reversed(hashes):
+            self.pages[page] = None
+            self.pages.move_to_end(page)
+        while len(self.pages) > self.capacity:
+            self.pages.popitem(last=False)
+
+
+class Placement:
+    def __init__(self, local_prefill_tokens: int) -> None:
+        self._local_prefill_tokens = local_prefill_tokens
+        self._workers: dict[Member, _Worker] = {}
+        self._turns = count(1)
+
+    def add(self, member: Member) -> None:
+        self._workers[member] = _Worker(min(member.join.cache_pages, MOST_PAGES_TRACKED))
+
+    def remove(self, member: Member) -> None:
+        del self._workers[member]
+
+    def choose_detokenizer(self, members: Sequence[Member]) -> Member:
+        return min(members, key=lambda member: len(member.requests))
+
+    def choose_decode(self, entry: Entry, members: Sequence[Member]) -> Member:
+        hashes = _page_hashes(entry)
+        most = 2 * min(len(member.requests) for member in members) + SPARE_REQUESTS
+
+        def rank(member: Member) -> tuple[int, int, int]:
+            worker = self._workers[member]
+            cached = worker.cached_tokens(hashes) if len(member.requests) <= most else 0
+            return -cached if cached >= STICKY_TOKENS else 0, len(member.requests), worker.turn
+
+        return self._take(min(members, key=rank), hashes)
+
+    def choose_prefill(self, entry: Entry, members: Sequence[Member], held_tokens: int, now: float) -> Member | None:
+        """The prefill worker that should be done soonest; None if the decode worker is to compute the rest itself."""
+        hashes = _page_hashes(entry)
+        decode = entry.decode.id if entry.decode else ""
+        missing = {
+            member: entry.length - self._workers[member].cached_tokens(hashes)
+            for member in members
+            if self._workers[member].broken_until.get(decode, now) <= now and entry.length < member.join.max_length
+        }
+        if not missing:
+            return None
+        # A history: the decode worker generated pages that no prefill worker has, and which it would compute again.
+        rest = entry.length - held_tokens
+        if rest <= self._local_prefill_tokens and rest < min(missing.values()):
+            return None
+
+        def rank(member: Member) -> tuple[int, int]:
+            return self._workers[member].prompt_tokens + missing[member], self._workers[member].turn
+
+        chosen = self._take(min(missing, key=rank), hashes)
+        entry.prefill_tokens = missing[chosen]
+        self._workers[chosen].prompt_tokens += entry.prefill_tokens
+        return chosen
+
+    def prefill_ended(self, entry: Entry) -> None:
+        if entry.prefill in self._workers:
+            self._workers[entry.prefill].prompt_tokens -= entry.prefill_tokens
+
+    def decode_ended(self, entry: Entry) -> None:
+        if entry.decode in self._workers and entry.output:
+            self._workers[entry.decode].remember(_page_hashes(entry))
+
+    def link_broke(self, prefill: Member, decode: Member, now: float) -> None:
+        worker = self._workers[prefill]
+        worker.broken_until = {peer: until for peer, until in worker.broken_until.items() if until > now}
+        worker.broken_until[decode.id] = now + BROKEN_LINK_SECONDS
+
+    def _take(self, member: Member, hashes: Sequence[int]) -> Member:
+        self._workers[member].turn = next(self._turns)
+        self._workers[member].remember(hashes)
+        return member
+
+
+def _page_hashes(entry: Entry) -> list[int]:
+    """A hash of everything up to the end of each whole page. The last token has no KV yet."""
+    hashes = entry.page_hashes
+    starts = range(len(hashes) * PAGE_TOKENS, entry.length - PAGE_TOKENS, PAGE_TOKENS)
+    if starts:
+        tokens = entry.request.prompt + entry.output
+        for start in starts:
+            hashes.append(hash((hashes[-1] if hashes else 0, *tokens[start : start + PAGE_TOKENS])))
+    return hashes
