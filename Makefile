@@ -5,9 +5,10 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 FOLDERS := bench cli cluster decode deploy distill engine prefill router
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 TREE := build/tree/twostroke
 
-.PHONY: help install serve test lint format chaos test-ray test-slurm test-gpu bench-gpu bench-peers
+.PHONY: help install serve test lint format chaos test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers tree
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -20,12 +21,9 @@ serve: $(VENV)/.installed ## Serve MODEL, with the flags in ARGS
 test: $(VENV)/.installed-test ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.installed-test ## Run ruff, mypy and import-linter
+lint: $(VENV)/.installed-test tree ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# The checkers need the package's installed shape, which links give them.
-	@rm -rf $(TREE) && mkdir -p $(TREE)/kernels && touch $(TREE)/__init__.py $(TREE)/kernels/__init__.py
-	@for path in $(FOLDERS) $(filter-out %/__pycache__,$(wildcard kernels/*)); do ln -s "$$PWD/$$path" $(TREE)/$$path; done
 	$(BIN)/mypy
 	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
 
@@ -43,8 +41,23 @@ test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network nam
 	scripts/apt-install.sh iproute2 munge slurm-wlm
 	$(BIN)/python -m pytest -m hosts tests/hosts/test_slurm.py $(ARGS)
 
+# These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs torch, triton and pytest.
+test-gpu: tree ## Test the kernels and the engine on a GPU
+	TRITON_INTERPRET=0 PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m pytest -q --confcutdir=tests/gpu tests/gpu $(ARGS)
+
+bench-gpu: tree ## Benchmark a GPU, on random weights
+	PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m twostroke.bench.gpu $(ARGS)
+
+compile-gpu: $(VENV)/.installed-test ## Compile every Triton kernel for every GPU, without one
+	$(BIN)/python -m pytest -q -m long tests/gpu $(ARGS)
+
 bench-peers: $(VENV)/.installed-test ## Benchmark beside llama.cpp and vLLM
 	$(BIN)/python -m twostroke.bench.peers $(ARGS)
+
+# The package in its installed shape, made of links.
+tree:
+	@rm -rf $(TREE) && mkdir -p $(TREE)/kernels && touch $(TREE)/__init__.py $(TREE)/kernels/__init__.py
+	@for path in $(FOLDERS) $(filter-out %/__pycache__,$(wildcard kernels/*)); do ln -s "$$PWD/$$path" $(TREE)/$$path; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("twostroke needs Python 3.11 or later: try make PYTHON=python3.12")'

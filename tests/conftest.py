@@ -1,6 +1,10 @@
 """Fixtures for every area. They import lazily, so that the kernel and engine tests need no server packages."""
 
+import os
+
 import pytest
+
+os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton, as transformers may
 
 
 @pytest.fixture(scope="session")
