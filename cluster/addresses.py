@@ -1,91 +1,92 @@
-"""Which of this host's addresses the other processes should use."""
+"""Which address a host goes by, and how the router tells others where it listens."""
 
+import contextlib
 import ipaddress
+import json
 import socket
+from urllib.parse import urlsplit
 
 import psutil
 
+from twostroke.cluster import files, status
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.settings import Settings
 
-DEFAULT_ROUTER = "tcp://127.0.0.1:0"
-WILDCARDS = ("*", "0.0.0.0", "::")
-
-
-def tcp_address(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+ADDRESS_FILE_VERSION = 1
+WILDCARDS = ("0.0.0.0", "::", "*")
 
 
-def split_address(address: str) -> tuple[str, int]:
-    """The host and port of `tcp://HOST:PORT`. The scheme may be left out; an IPv6 host stands in brackets."""
-    host, _, port = address.strip().removeprefix("tcp://").rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
-        raise UserError(f"--router must look like tcp://HOST:PORT or ipc://PATH, not {address[:80]!r}")
-    return host.strip("[]"), int(port)
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def resolve_host(host: str) -> str:
-    """A host name's numeric address, IPv4 if it has both kinds."""
+def split_endpoint(endpoint: str) -> tuple[str, int]:
+    """The host and port of `tcp://HOST:PORT`, or of `HOST:PORT`."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(endpoint if "://" in endpoint else f"tcp://{endpoint}")
+        if parts.scheme == "tcp" and parts.hostname and parts.port is not None:
+            return parts.hostname, parts.port
+    raise UserError(f"--router must be tcp://HOST:PORT, tcp://[IPv6]:PORT or ipc://PATH, not {endpoint[:120]!r}")
+
+
+def resolve_advertise(wanted: str) -> str:
+    """This host's IP address, from an address, a subnet, an interface's name or a host name. IPv4 is preferred."""
+    own = {
+        ipaddress.ip_address(entry.address.partition("%")[0]): interface
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+    own = {address: name for address, name in own.items() if address.version == 4 or not address.is_link_local}
+    matches = [address for address, interface in own.items() if interface == wanted]
+    if not matches:
+        try:
+            networks = [ipaddress.ip_network(wanted.strip("[]"), strict=False)]
+        except ValueError:
+            networks = [ipaddress.ip_network(address) for address in _look_up(wanted)]
+        matches = [address for address in own if any(address in network for network in networks)]
+        # All of 127/8 is this host, though no interface lists it.
+        matches = matches or [network[0] for network in networks if network.is_loopback and network.num_addresses == 1]
+    if not matches:
+        known = ", ".join(f"{address} ({interface})" for address, interface in own.items())
+        raise UserError(f"--advertise {wanted} matches no address of this host, which has {known}")
+    return str(min(matches, key=lambda address: address.version))
+
+
+def address_towards(host: str) -> str | None:
+    """The address from which this host reaches `host`; None if that is loopback. No packet is sent."""
+    for peer in _look_up(host):
+        if ipaddress.ip_address(peer).is_loopback:
+            return None
+        family = socket.AF_INET6 if ":" in peer else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 9))
+            return probe.getsockname()[0]
+    raise UserError(f"this host has no route to {host}")
+
+
+def _look_up(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot find the address of {host[:80]!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    except (OSError, UnicodeError):
+        return []
+    return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])]
 
 
-def is_local(address: str) -> bool:
-    """Whether a socket's address keeps its traffic on this host."""
-    if address.startswith("ipc://"):
-        return True
-    host, _ = split_address(address)
-    return host not in WILDCARDS and ipaddress.ip_address(resolve_host(host)).is_loopback
+def http_url(host: str, port: int, advertise: str | None = None) -> str:
+    """The URL at which a client reaches a server bound to `host`."""
+    if host in WILDCARDS:
+        reachable = advertise and (host == "::" or ":" not in advertise)
+        host = advertise if advertise and reachable else "::1" if host == "::" else "127.0.0.1"
+    return f"http://{join_host_port(host.strip('[]'), port)}"
 
 
-def own_host(settings: Settings) -> str:
-    """The address that a member binds: `--advertise`, or else the one from which it reaches the router."""
-    if settings.advertise:
-        return advertised_host(settings.advertise)
-    router = settings.router or DEFAULT_ROUTER
-    if router.startswith("ipc://"):
-        return "127.0.0.1"
-    host = resolve_host(split_address(router)[0])
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 9))  # asks the routing table; no packet leaves
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise UserError(f"no route to the router at {router}: {error.strerror}") from None
-
-
-def advertised_host(choice: str) -> str:
-    """Turn `--advertise`, which is an interface, a subnet, an address or a host name, into an address."""
-    choice = choice.strip()
-    interfaces = _interfaces()
-    own = [address for addresses in interfaces.values() for address in addresses]
-    if choice in interfaces:
-        matches = interfaces[choice]
-    elif "/" in choice:
-        try:
-            subnet = ipaddress.ip_network(choice, strict=False)
-        except ValueError:
-            raise UserError(f"--advertise {choice[:80]} is not a subnet such as 10.0.0.0/16") from None
-        matches = [address for address in own if ipaddress.ip_address(address) in subnet]
-    else:
-        address = resolve_host(choice.strip("[]"))
-        matches = [address] if address in own or ipaddress.ip_address(address).is_loopback else []
-    if not matches:
-        raise UserError(f"--advertise {choice[:80]} matches no address of this host, which has {', '.join(own)}")
-    return matches[0]
-
-
-def _interfaces() -> dict[str, list[str]]:
-    """Each interface's addresses, IPv4 first. Link-local ones are left out: they mean nothing on another host."""
-    return {
-        name: [
-            entry.address
-            for family in (socket.AF_INET, socket.AF_INET6)
-            for entry in entries
-            if entry.family == family and "%" not in entry.address
-        ]
-        for name, entries in psutil.net_if_addrs().items()
-    }
+def publish(address_file: str | None, host: str, port: int, router: str, advertise: str | None = None) -> None:
+    """Tell the launcher, and `address_file` if there is one, the HTTP port and ZMQ address that were really bound."""
+    url = http_url(host, port, advertise)
+    if advertise and not router.startswith("ipc://"):
+        router_host, router_port = split_endpoint(router)
+        if router_host in WILDCARDS:
+            router = f"tcp://{join_host_port(advertise, router_port)}"
+    if address_file:
+        files.write_text(address_file, json.dumps({"version": ADDRESS_FILE_VERSION, "url": url, "router": router}))
+    status.report("bound", url=url, router=router)
