@@ -40,7 +40,9 @@ class Runner:
 
     # A slot's life
 
-    def open(self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int = 0, write_from: int = 0) -> None:
+    def open(
+        self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int = 0, write_from: int = 0
+    ) -> None:
         """Give a slot to a request whose first `length` tokens have KV. Map its pages afterwards.
 
         No KV is written below `write_from`. So after a prefix hit of n tokens, open it with (n - 1, n): the last cached

@@ -107,8 +107,8 @@ class Kernels(ABC):
     # Memory
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        """Pack a host weight. A gated one is the gate's rows followed by the up projection's."""
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+        """Pack a host weight. A gated one is the gate's rows followed by the up projection's. `int8` quantizes it."""
 
     @abstractmethod
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:

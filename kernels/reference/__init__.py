@@ -26,7 +26,9 @@ class ReferenceKernels(Kernels):
     kv_layout = "reference/float32"
     arithmetic = "reference/float32"
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+        if int8:
+            raise ValueError("the reference kernels have no int8 weights")
         outputs, inputs = weight.shape
         bias = None if bias is None else bias.float()
         return Matrix(weight.to(torch.float32, copy=True), outputs // 2 if gated else outputs, inputs, gated, bias)

@@ -1,0 +1,131 @@
+"""The CPU kernel set: each operation becomes a call on a tape, and a step's tape is recorded once and replayed."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from twostroke.kernels.cpu import processor
+from twostroke.kernels.cpu.attention import attention_call
+from twostroke.kernels.cpu.kv import head_elements, rope_write_call
+from twostroke.kernels.cpu.linear import linear_call
+from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
+from twostroke.kernels.cpu.packing import pack
+from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
+from twostroke.kernels.cpu.sampling import sample_call
+from twostroke.kernels.cpu.tape import Call, Stretch, Tape
+from twostroke.kernels.cpu.team import shared_team
+from twostroke.kernels.interface import Heads, Kernels, Matrix, Norm, Proposal, Rows, Slots
+
+KEPT_TAPES = 1024
+
+
+class CpuKernels(Kernels):
+    """Serves one runner: recordings are looked up by the runner's keys."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, bf16_dot: bool = False, kv_dtype: torch.dtype = torch.float32, threads: int | None = None):
+        if bf16_dot and not processor.HAS_BF16_DOT:
+            raise ValueError("this processor has no bfloat16 dot product")
+        self.bf16_dot, self.kv_dtype = bf16_dot, kv_dtype
+        self.kv_layout = f"cpu/{str(kv_dtype).removeprefix('torch.')}"
+        self.arithmetic = f"cpu/{'bfloat16' if bf16_dot else 'float32'}{'/vnni' if processor.HAS_INT8_DOT else ''}"
+        self._team = shared_team(threads or processor.usable_cores())
+        self._store = WeightStore()
+        self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
+        self._recording: Tape | None = None
+
+    @classmethod
+    def for_checkpoint(cls, stored: str, activations: str, kv_dtype: str, threads: int | None) -> "CpuKernels":
+        """Resolve `auto` precisions for a checkpoint whose weights are stored as the named type."""
+        bf16_dot = activations == "bfloat16" or (
+            activations == "auto" and stored == "bfloat16" and processor.FAST_BF16_DOT
+        )
+        if kv_dtype == "auto":
+            kv_dtype = "float32" if stored == "float32" else "float16"
+        return cls(bf16_dot, getattr(torch, kv_dtype), threads)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+        return pack(self._store, weight, bias, gated, int8)
+
+    def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
+        elements = head_elements(head_size, self.kv_dtype)
+        return lazy_zeros((pages, kv_heads, elements), self.kv_dtype, huge=pages * kv_heads * elements > HUGE_PAGE)
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def shape_key(self, rows: Rows) -> Hashable:
+        return len(rows)
+
+    def replay(self, key: Hashable, calls: Callable[[], None]) -> None:
+        tape = self._tapes.get(key)
+        if tape is None:
+            outer, self._recording = self._recording, Tape()
+            try:
+                calls()
+                tape = self._tapes[key] = self._recording
+            finally:
+                self._recording = outer
+            if len(self._tapes) > KEPT_TAPES:
+                self._tapes.popitem(last=False)
+        self._tapes.move_to_end(key)
+        self._play(tape)
+
+    def call(self, function: Callable[[], None]) -> None:
+        if self._recording is None:
+            function()
+        else:
+            self._recording.parts.append(function)
+
+    def submit(self, call: Call) -> None:
+        """Run one kernel call, or add it to the recording under way."""
+        if self._recording is not None:
+            self._recording.record(call)
+        else:
+            tape = Tape()
+            tape.record(call)
+            self._play(tape)
+
+    def _play(self, tape: Tape) -> None:
+        if self._recording is not None:
+            self._recording.extend(tape)
+            return
+        for part in tape.parts:
+            if isinstance(part, Stretch):
+                self._team.run(part)
+            else:
+                part()
+
+    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
+        self.submit(lay_out_call(rows, offsets))
+
+    def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
+        self.submit(move_call(table, out, source_index=index))
+
+    def scatter(self, source: Tensor, index: Tensor, table: Tensor) -> None:
+        self.submit(move_call(source, table, out_index=index))
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self.submit(move_call(x, out, norm=norm))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
+        self.submit(linear_call(x, matrix, out, norm, add, self.bf16_dot))
+
+    def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
+        self.submit(rope_write_call(qkv, rows, heads, cache))
+
+    def attention(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> None:
+        self.submit(attention_call(qkv, rows, heads, cache, out))
+
+    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
+        self.submit(sample_call(logits, rows, picks, chosen, draft))
+
+    def accept(
+        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
+    ) -> None:
+        self.submit(accept_call(runs, chosen, state, features, last_features, emitted))

@@ -1,0 +1,89 @@
+"""Compiles kernels on first use, and keeps the machine code on disk.
+
+A kernel is a plain function of (arguments, item, previous, scratch). `arguments[0]` is a NamedTuple in which each
+tensor has become a pointer to its element type, so one source serves every precision. `item` is the piece of work
+to do, `previous` the one this thread did last in the same call (or -1), and `scratch` the thread's own memory.
+"""
+
+import functools
+import hashlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from filelock import FileLock
+from numba import types
+
+from twostroke.kernels.cpu import processor
+
+# Numba has no 16-bit floats, so two integer types stand in for them.
+BFLOAT16, FLOAT16 = types.int16, types.uint16
+ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.int8: types.int8,
+    torch.uint8: types.uint8,
+    torch.int32: types.int32,
+}
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+PACKAGE = Path(__file__).parent.parent
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Marks a helper that kernels call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
+
+
+@functools.cache
+def cache_root() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    root = Path(os.environ.get("TWOSTROKE_CACHE") or home / "twostroke") / "kernels"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="twostroke-kernels-"))
+    return root if os.access(root, os.W_OK) else Path(tempfile.mkdtemp(prefix="twostroke-kernels-"))
+
+
+@functools.cache
+def cache_folder(module: str) -> Path:
+    """Named after the processor and all source that goes into a module's kernels; Numba watches only one file."""
+    sources: dict[str, bytes] = {}
+    waiting = [Path(str(sys.modules[module].__file__)), PACKAGE / "interface.py", Path(processor.__file__)]
+    while waiting:
+        path = waiting.pop()
+        if path.name not in sources and path.is_file():
+            sources[path.name] = path.read_bytes()
+            imported = re.findall(r"from twostroke\.kernels\.([\w.]+) import", sources[path.name].decode())
+            waiting += [PACKAGE / f"{name.replace('.', '/')}.py" for name in imported]
+    digest = hashlib.sha256(repr([processor.NAME, sorted(processor.FEATURES), sorted(sources.items())]).encode())
+    folder = cache_root() / digest.hexdigest()[:16]
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@functools.cache
+def compile_function(function: Callable[..., Any], *parameters: types.Type) -> Any:
+    folder, usual = cache_folder(function.__module__), numba.config.CACHE_DIR
+    # Workers that start together would compile the same code, and Numba's index is not safe against that.
+    with FileLock(folder / f"{function.__name__}.lock"):
+        numba.config.CACHE_DIR = str(folder)
+        try:
+            return numba.cfunc(types.void(*parameters), cache=True, **OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = usual
+
+
+@functools.cache
+def kernel_address(kernel: Callable[..., None], arguments: type, kinds: tuple[torch.dtype | type, ...]) -> int:
+    scalars = {float: types.float64, int: types.int64, bool: types.int64}
+    fields = [types.CPointer(ELEMENTS[kind]) if isinstance(kind, torch.dtype) else scalars[kind] for kind in kinds]
+    record = types.CPointer(types.BaseTuple.from_types(fields, arguments))
+    return int(compile_function(kernel, record, types.int64, types.int64, types.CPointer(types.float32)).address)
