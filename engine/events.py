@@ -86,6 +86,15 @@ class Counters:
     accepted_tokens: int = 0  # without the target's own token
     accepted_per_position: list[int] = field(default_factory=list)
 
+    def count_verification(self, drafted: int, accepted: int) -> None:
+        """Before any cut at a stop token or `max_tokens`, as vLLM counts, so that short answers don't lower the AL."""
+        if drafted:
+            self.drafts += 1
+            self.draft_tokens += drafted
+            self.accepted_tokens += accepted
+            for position in range(accepted):
+                self.accepted_per_position[position] += 1
+
 
 @dataclass(frozen=True, slots=True)
 class Gauges:

@@ -5,11 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
+from twostroke.cluster.settings import PAGE_TOKENS
 
-def extend_digests(digests: list[bytes], tokens: Sequence[int], pages: int, page_size: int) -> None:
+
+def extend_digests(digests: list[bytes], tokens: Sequence[int], pages: int) -> None:
     """Grow `digests` to `pages` entries. Each names its page's tokens and all before them."""
     for index in range(len(digests), pages):
-        content = array("I", tokens[index * page_size : (index + 1) * page_size]).tobytes()
+        content = array("I", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]).tobytes()
         digests.append(blake2b((digests[-1] if digests else b"") + content, digest_size=16).digest())
 
 
@@ -21,7 +23,7 @@ class PagePool:
         self.cache_limit = total if cache_limit is None else cache_limit
         # Pages are taken last-freed first, and fresh ones last: a CPU pays memory only for pages it has touched.
         self._free: list[int] = []
-        self._next_fresh = 0
+        self._touched = 0  # pages are numbered from 1
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._page_of: dict[bytes, int] = {}
@@ -88,9 +90,9 @@ class PagePool:
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
-        if self._next_fresh < self.total:
-            self._next_fresh += 1
-            return self._next_fresh - 1
+        if self._touched < self.total:
+            self._touched += 1
+            return self._touched
         return self._evict()
 
     def _evict(self) -> int:

@@ -1,0 +1,90 @@
+"""A request as the scheduler and the draft policy see it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
+from twostroke.engine.events import Finish
+
+if TYPE_CHECKING:
+    from twostroke.engine.drafts.lookup import Lookup
+    from twostroke.engine.shaping import Shaper
+
+
+class Phase(Enum):
+    WAITING = auto()
+    RESERVED = auto()  # it has pages, which a prefill worker fills
+    PREFILL = auto()
+    SAMPLED = auto()  # its last chunk is in flight, and it leaves with the hand-off
+    DECODE = auto()
+    GONE = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    key: Hashable
+    tokens: list[int]  # the prompt, then the output that the host has read
+    prompt_length: int
+    params: SamplingParams
+    end: int  # the most tokens it may come to, by `max_tokens` or the context
+    rank: tuple[float, int]  # the lowest is the oldest
+    remote: bool = False  # a prefill worker computes its prompt
+    next_export: int | None = None  # on a prefill worker, the next page to hand off
+
+    phase: Phase = Phase.WAITING
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    held: int = 0  # tokens that the prefix cache supplied
+    filled: int = 0  # leading pages that are complete, and offered to the prefix cache
+    planned: int = 0  # the slot's length once the steps in flight end, if all their drafts are accepted
+    in_flight: int = 0  # steps not read yet that emit at least a token
+    room: int = 0  # the most drafts that this step can verify for it
+
+    shaper: Shaper | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # gathered while its prompt is scored
+    lookup: Lookup | None = None
+    belief: Any = None  # the draft policy's own
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def fault(self, vocab_size: int, max_length: int) -> str | None:
+        """Why it can't be served. The router checks all this too, but a bad id here would end the whole worker."""
+        if not self.prompt_length:
+            return "the prompt is empty"
+        if self.prompt_length >= max_length:
+            return f"the prompt has {self.prompt_length} tokens, and this worker holds {max_length} with the answer"
+        ids = [*self.tokens, *self.params.stop_token_ids, *(token for token, _ in self.params.logit_bias)]
+        if min(ids) < 0 or max(ids) >= vocab_size:
+            return f"a token id is outside the model's vocabulary of {vocab_size}"
+        if min(self.params.logprobs or 0, self.params.prompt_logprobs or 0) < 0:
+            return "the number of logprobs is negative"
+        return None
+
+    def finished_before(self) -> Finish | None:
+        """How the output of an earlier attempt ended, if it did."""
+        if self.output_length and self.tokens[-1] in self.params.stop_token_ids:
+            return "stop"
+        if len(self.tokens) >= self.end and self.prompt_logprobs is None:
+            return "length"
+        return None
+
+    def append(self, run: list[int]) -> tuple[list[int], Finish | None]:
+        """Take a step's tokens up to a stop token or the end, whichever comes first. Gives those taken."""
+        finish: Finish | None = None
+        left = self.end - len(self.tokens)
+        if len(run) >= left:
+            run, finish = run[:left], "length"
+        stops = self.params.stop_token_ids
+        for index, token in enumerate(run):
+            if token in stops:
+                run, finish = run[: index + 1], "stop"
+                break
+        self.tokens += run
+        return run, finish
