@@ -1,7 +1,7 @@
 """The further operations of mixtures of experts and of latent attention (MLA), under the rules of `interface.py`."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -40,19 +40,22 @@ class LatentHeads:
     first_key: int = 0  # as in `Heads`
 
 
+def stacked(matrices: Iterator[Matrix], count: int) -> Matrix:
+    first = next(matrices)
+    data = first.data.new_empty(count, *first.data.shape)
+    scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
+    for index in range(count):
+        matrix = next(matrices) if index else first
+        data[index] = matrix.data
+        if scales is not None and matrix.scales is not None:
+            scales[index] = matrix.scales
+    return replace(first, data=data, scales=scales)
+
+
 class GroupedKernels(Kernels):
     def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
         """Pack `count` weights of one shape, one at a time. Its data and scales have one more dimension, in front."""
-        matrices = (self.matrix(weight, gated=gated, int8=int8) for weight in weights)
-        first = next(matrices)
-        data = first.data.new_empty(count, *first.data.shape)
-        scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
-        for index in range(count):
-            matrix = next(matrices) if index else first
-            data[index] = matrix.data
-            if scales is not None and matrix.scales is not None:
-                scales[index] = matrix.scales
-        return replace(first, data=data, scales=scales)
+        return stacked((self.matrix(weight, gated=gated, int8=int8) for weight in weights), count)
 
     @abstractmethod
     def latent_cache(self, pages: int, rank: int, rotated: int) -> Tensor:

@@ -1,0 +1,75 @@
+"""EAGLE-3: one layer that reads several of the target's residual streams, run once for each draft token."""
+
+from torch import Tensor
+
+from twostroke.engine.drafts.base import DraftRows
+from twostroke.engine.drafts.spec import Eagle3Spec
+from twostroke.engine.drafts.vocabulary import Vocabulary, embedding, offset_token_ids
+from twostroke.engine.models.layers import DecoderLayer
+from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.transformer import Transformer
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Rows
+
+
+class Eagle3:
+    kind = "eagle3"
+    shifted = True
+    block = 1
+
+    def __init__(self, load: Loader, spec: Eagle3Spec, target: Transformer) -> None:
+        self.kernels, self.spec, self.taps = load.kernels, spec, spec.taps
+        self.feature_width = len(spec.taps) * target.hidden_size
+        self.embedding = embedding(load, "embed_tokens.weight", target)
+        self.feature_norm = load.norm("input_norm", self.feature_width) if spec.norm_before_fc else None
+        self.tap_norms = [load.norm(f"fc_norm.{i}", target.hidden_size) for i in range(len(spec.taps)) if spec.fc_norm]
+        self.projection = load.whole("fc", spec.hidden, self.feature_width)
+        prefix = "midlayer." if load.weights.names("midlayer.") else "layers.0."
+        self.hidden_norm = load.norm(f"{prefix}hidden_norm")
+        # Position 0 has no features before it, so its entry is masked.
+        self.layer = DecoderLayer(load, prefix, spec.layers[0], first_key=1, inputs=2 * spec.hidden)
+        self.norm = load.norm("norm")
+        self.vocabulary = Vocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
+
+    def make_caches(self, pages: int) -> list[Tensor]:
+        return [self.layer.attention.make_cache(pages)]
+
+    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+        x = work.take("residual", len(rows), self.spec.hidden)
+        self._project(features, x, work)
+        self._write(x, rows, caches[0], work)
+
+    def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:
+        kernels, batch = self.kernels, rows.lay_out(work, depth)
+        chain = work.take("draft chain", len(rows.last_features), self.spec.hidden)
+        x = work.take("residual", len(batch), self.spec.hidden)
+        if depth:
+            kernels.gather(chain, rows.slots, x)
+        else:
+            features = work.take("draft features", len(batch), self.feature_width)
+            kernels.gather(rows.last_features, rows.slots, features)
+            self._project(features, x, work)
+        queries = self._write(x, batch, caches[0], work)
+        if self.spec.norm_before_residual:
+            kernels.norm(x, self.hidden_norm, x)
+        self.layer.finish(queries, x, batch, caches[0], work)
+        hidden = work.take("draft hidden", len(batch), self.spec.hidden)
+        kernels.norm(x, self.norm, hidden)
+        kernels.scatter(hidden if self.spec.norm_output else x, rows.slots, chain)
+        self.vocabulary.propose(hidden, batch, rows, work)
+
+    def _project(self, features: Tensor, out: Tensor, work: Workspace) -> None:
+        if self.tap_norms:
+            normed, count = work.take("normed features", len(features), self.feature_width), len(self.taps)
+            for tap, norm, result in zip(features.chunk(count, 1), self.tap_norms, normed.chunk(count, 1), strict=True):
+                self.kernels.norm(tap, norm, result)
+            features = normed
+        self.kernels.linear(features, self.projection, out, self.feature_norm)
+
+    def _write(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+        joined = work.take("draft input", len(rows), 2 * self.spec.hidden)
+        left, right = joined.chunk(2, dim=1)
+        self.kernels.gather(self.embedding, rows.tokens, left)
+        self.kernels.norm(left, self.layer.attention_norm, left)
+        self.kernels.norm(x, self.hidden_norm, right)
+        return self.layer.attention.write(joined, None, rows, cache, work)

@@ -1,0 +1,56 @@
+"""A draft as plain data, whichever layout it was published in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from twostroke.engine.models.spec import LayerSpec
+
+UNLIMITED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    kind: ClassVar[str]
+    folder: Path
+    hidden: int
+    eps: float
+    vocab: int  # tokens that it can propose
+    layers: tuple[LayerSpec, ...]
+
+    @property
+    def most_drafts(self) -> int:
+        return UNLIMITED
+
+
+@dataclass(frozen=True)
+class MtpSpec(DraftSpec):
+    kind = "mtp"
+    prefix: str = ""  # of a checkpoint's own layer; a trained head has none
+
+
+@dataclass(frozen=True)
+class Eagle3Spec(DraftSpec):
+    kind = "eagle3"
+    taps: tuple[int, ...]  # target layers whose inputs it reads
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool  # the next depth reads the state after the final norm
+
+
+@dataclass(frozen=True)
+class DsparkSpec(DraftSpec):
+    kind = "dspark"
+    taps: tuple[int, ...]
+    block: int
+    mask_token: int
+    from_anchor: bool  # the block's first row proposes too
+    markov_rank: int  # 0 without a Markov head
+    markov_type: str
+    confidence: bool
+    confidence_with_markov: bool
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block - (not self.from_anchor)

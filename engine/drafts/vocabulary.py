@@ -1,0 +1,66 @@
+"""A draft's two ends: the embedding that it reads, and the output layer over the tokens that it can propose."""
+
+import torch
+from torch import Tensor
+
+from twostroke.cluster.errors import UserError
+from twostroke.engine.drafts.base import DraftRows
+from twostroke.engine.models.layers import OutputLayer
+from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.transformer import Transformer
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Proposal, Rows
+
+
+def embedding(load: Loader, name: str, target: Transformer) -> Tensor:
+    """The draft's own table, unless it has none or a copy of the target's."""
+    if name not in load.weights and load.hidden == target.hidden_size:
+        return target.embedding
+    table = load.weights.take(name, target.vocab_size, load.hidden).to(load.kernels.device)
+    return target.embedding if _same(table, target.embedding) else table
+
+
+def offset_token_ids(load: Loader, size: int, target: Transformer) -> Tensor:
+    """Published drafts store in d2t how far each column is from its token's id."""
+    if "d2t" not in load.weights and size == target.vocab_size:
+        return torch.arange(size)
+    return torch.arange(size) + load.weights.take("d2t", size).cpu()
+
+
+class Vocabulary:
+    def __init__(self, load: Loader, name: str, token_ids: Tensor, target: Transformer) -> None:
+        """The output layer is the tensor `name`; without it, the target's rows for these tokens."""
+        self.kernels, self.size = load.kernels, len(token_ids)
+        token_ids, self.order = token_ids.cpu().long().sort()  # the kernels want ascending ids
+        if token_ids[0] < 0 or token_ids[-1] >= target.vocab_size or (token_ids.diff() == 0).any():
+            raise UserError(f"{load.weights.folder}: the draft's tokens must be distinct ids below {target.vocab_size}")
+        self.token_ids = token_ids.to(load.kernels.device, torch.int32)
+        whole, own = self.size == target.vocab_size, None
+        if name in load.weights or load.hidden != target.hidden_size:
+            own = self.in_order(load.weights.take(name, self.size, load.hidden))
+        if whole and (own is None or (load.int8 == target.output.int8 and _same(own, target.output_weight()))):
+            self.output = target.output
+        else:
+            self.output = OutputLayer(load, target.output_weight()[token_ids] if own is None else own)
+
+    def in_order(self, weight: Tensor) -> Tensor:
+        """A stored weight's rows, in the order of the columns here."""
+        return weight if (self.order.diff() > 0).all() else weight[self.order]
+
+    def logits(self, count: int, work: Workspace) -> Tensor:
+        return work.take("logits", count, self.size, torch.float32)
+
+    def choose(self, logits: Tensor, batch: Rows, rows: DraftRows, work: Workspace) -> None:
+        """Propose the token that follows each row of `batch`."""
+        chosen = work.column("draft chosen", len(batch))
+        proposal = Proposal(self.token_ids, rows.confidence)
+        self.kernels.sample(logits, batch, work.counting[: len(batch)], chosen, proposal)
+
+    def propose(self, hidden: Tensor, batch: Rows, rows: DraftRows, work: Workspace) -> None:
+        logits = self.logits(len(batch), work)
+        self.output.forward(hidden, logits)
+        self.choose(logits, batch, rows, work)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)

@@ -1,0 +1,49 @@
+"""Grouped-query attention over paged KV."""
+
+from torch import Tensor
+
+from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.spec import AttentionSpec
+from twostroke.engine.parallel.shares import head_share, scaled
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Heads, Norm, Rows
+
+
+class Attention:
+    def __init__(self, load: Loader, prefix: str, spec: AttentionSpec, first_key: int = 0, inputs: int = 0) -> None:
+        self.kernels = load.kernels
+        size = spec.size
+        queries, kv = head_share(spec.queries, spec.kv, load.ranks.rank, load.ranks.size)
+        parts = {
+            f"{prefix}q_proj": (spec.queries * size, scaled(queries, size)),
+            f"{prefix}k_proj": (spec.kv * size, scaled(kv, size)),
+            f"{prefix}v_proj": (spec.kv * size, scaled(kv, size)),
+        }
+        self.qkv = load.joined(parts, inputs or load.hidden, spec.qkv_bias)
+        self.out = load.closing(f"{prefix}o_proj", spec.queries * size, scaled(queries, size), spec.out_bias)
+        self.heads = Heads(
+            queries=len(queries),
+            kv=len(kv),
+            size=size,
+            scale=size**-0.5,
+            rope=load.rope_table(spec.rope),
+            query_norm=load.norm(f"{prefix}q_norm", size) if spec.qk_norm else None,
+            key_norm=load.norm(f"{prefix}k_norm", size) if spec.qk_norm else None,
+            window=spec.window,
+            first_key=first_key,
+        )
+
+    def make_cache(self, pages: int) -> Tensor:
+        return self.kernels.cache(pages, self.heads.kv, self.heads.size)
+
+    def write(self, x: Tensor, norm: Norm | None, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+        """Store the rows' KV, and give their queries."""
+        qkv = work.take("qkv", len(rows), self.qkv.outputs)
+        self.kernels.linear(x, self.qkv, qkv, norm)
+        self.kernels.rope_write(qkv, rows, self.heads, cache)
+        return qkv
+
+    def attend(self, queries: Tensor, residual: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> None:
+        attended = work.take("attended", len(rows), self.out.matrix.inputs)
+        self.kernels.attention(queries, rows, self.heads, cache, attended)
+        self.out.add(attended, residual)

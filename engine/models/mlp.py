@@ -1,0 +1,72 @@
+"""The feed-forward half of a layer: one gated MLP, or a mixture of them. Ranks share out each MLP's inner width."""
+
+import torch
+from torch import Tensor
+
+from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.spec import ExpertsSpec, MlpSpec
+from twostroke.engine.parallel.shares import scaled, share
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.grouped import Routing
+from twostroke.kernels.interface import Norm
+
+
+class Mlp:
+    def __init__(self, load: Loader, prefix: str, spec: MlpSpec) -> None:
+        self.kernels = load.kernels
+        kept = scaled(share(spec.inner, load.ranks.rank, load.ranks.size), 1)
+        parts = {f"{prefix}{name}_proj": (spec.inner, kept) for name in ("gate", "up")}
+        self.gate_up = load.joined(parts, load.hidden, spec.bias, gated=True)
+        self.down = load.closing(f"{prefix}down_proj", spec.inner, kept, spec.bias)
+
+    def expand(self, x: Tensor, norm: Norm | None, work: Workspace) -> Tensor:
+        inner = work.take("inner", len(x), self.gate_up.outputs)
+        self.kernels.linear(x, self.gate_up, inner, norm)
+        return inner
+
+    def forward(self, residual: Tensor, norm: Norm, work: Workspace) -> None:
+        self.down.add(self.expand(residual, norm, work), residual)
+
+
+class Experts:
+    def __init__(self, load: Loader, prefix: str, spec: ExpertsSpec) -> None:
+        self.kernels, self.ranks, self.picked = load.grouped_kernels, load.ranks, spec.picked
+        take, hidden, everyone = load.weights.take, load.hidden, range(spec.count)
+        # Never quantized: a small error here picks another expert.
+        self.router = self.kernels.matrix(take(f"{prefix}gate.weight", spec.count, hidden))
+        if spec.sigmoid:
+            bias = load.vector(f"{prefix}gate.e_score_correction_bias", spec.count)
+        else:
+            bias = self.kernels.zeros(spec.count, dtype=torch.float32)
+        self.routing = Routing(spec.sigmoid, bias, spec.groups, spec.top_groups, spec.normalise, spec.scale)
+
+        kept = scaled(share(spec.inner, load.ranks.rank, load.ranks.size), 1)
+
+        def gate_up(index: int) -> Tensor:
+            names = (f"{prefix}experts.{index}.{name}_proj.weight" for name in ("gate", "up"))
+            return torch.cat([take(name, spec.inner, hidden)[kept] for name in names])
+
+        def down(index: int) -> Tensor:
+            return take(f"{prefix}experts.{index}.down_proj.weight", hidden, spec.inner)[:, kept].contiguous()
+
+        self.gate_up = self.kernels.stack(map(gate_up, everyone), spec.count, gated=True, int8=load.int8)
+        self.down = self.kernels.stack(map(down, everyone), spec.count, int8=load.int8)
+        self.shared = Mlp(load, f"{prefix}shared_experts.", MlpSpec(spec.shared_inner)) if spec.shared_inner else None
+
+    def forward(self, residual: Tensor, norm: Norm, work: Workspace) -> None:
+        kernels, (count, hidden) = self.kernels, residual.shape
+        x = work.take("expert input", count, hidden)
+        logits = work.take("router logits", count, self.router.outputs, torch.float32)
+        picks = work.take("expert picks", count, self.picked, torch.int32)
+        weights = work.take("expert weights", count, self.picked, torch.float32)
+        inner = work.take("expert inner", count, self.picked * self.gate_up.outputs)
+        parts = work.take("expert outputs", count, self.picked * hidden)
+        kernels.norm(residual, norm, x)
+        kernels.linear(x, self.router, logits)
+        kernels.route(logits, self.routing, picks, weights)
+        kernels.grouped_linear(x, self.gate_up, picks, inner)
+        kernels.grouped_linear(inner, self.down, picks, parts)
+        if self.shared:
+            self.shared.down.start(self.shared.expand(x, None, work), residual)
+        kernels.mix(parts, weights, residual, add=self.ranks.first or self.shared is not None)
+        self.ranks.sum(kernels, residual)

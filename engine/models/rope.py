@@ -1,0 +1,75 @@
+"""The frequencies of rotary position embeddings, with the scalings that stretch them over a longer context."""
+
+import math
+
+from twostroke.cluster.values import shown
+from twostroke.engine.models.config import Config
+from twostroke.engine.models.spec import Rope
+
+
+def rope_parameters(config: Config) -> Config:
+    """transformers 5 keeps them all in rope_parameters; earlier releases have rope_scaling and top-level keys."""
+    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return section.with_defaults(
+        rope_type=section.get("type") or "default",
+        rope_theta=config.get("rope_theta"),
+        partial_rotary_factor=config.get("partial_rotary_factor"),
+        original_max_position_embeddings=config.get("max_position_embeddings"),
+    )
+
+
+def read_rope(config: Config, head_size: int) -> Rope:
+    rope = rope_parameters(config)
+    size = int(head_size * rope.number("partial_rotary_factor", 1.0))
+    if size % 2 or not 0 < size <= head_size:
+        raise config.fault(f"cannot rotate {size} of a head's {head_size} dimensions")
+    theta = rope.number("rope_theta", 10_000.0, low=2)
+    plain = [theta ** (-index / size) for index in range(0, size, 2)]
+    match rope.get("rope_type"):
+        case "default" | "dynamic":  # dynamic scaling only starts past max_position_embeddings
+            return Rope(size, tuple(plain))
+        case "linear":
+            return Rope(size, _slowed(plain, [1.0] * len(plain), rope.number("factor")))
+        case "llama3":
+            return Rope(size, _slowed(plain, _llama3_shares(plain, rope), rope.number("factor")))
+        case "yarn":
+            stretch = config.whole("max_position_embeddings") / rope.whole("original_max_position_embeddings")
+            factor = rope.number("factor", stretch)
+            return Rope(size, _slowed(plain, _yarn_shares(size, theta, rope), factor), _yarn_magnitude(factor, rope))
+        case other:
+            raise config.fault(f"rope scaling of type {shown(other)} is not supported, only linear, llama3 and yarn")
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _slowed(frequencies: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
+    """Divide each frequency by `factor`, to the extent of its share, which is clamped to 0..1."""
+    clamped = (min(max(share, 0), 1) for share in shares)
+    return tuple(value * (1 - share + share / factor) for value, share in zip(frequencies, clamped, strict=True))
+
+
+def _llama3_shares(frequencies: list[float], rope: Config) -> list[float]:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    context = rope.whole("original_max_position_embeddings")
+    turns = (context * frequency / math.tau for frequency in frequencies)
+    return [(high - count) / max(high - low, 1e-9) for count in turns]
+
+
+def _yarn_shares(size: int, theta: float, rope: Config) -> list[float]:
+    def pair_that_turns(times: float) -> float:
+        return size / 2 * math.log(rope.whole("original_max_position_embeddings") / (times * math.tau), theta)
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.switch("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return [(pair - first) / (last - first or 0.001) for pair in range(size // 2)]
+
+
+def _yarn_magnitude(factor: float, rope: Config) -> float:
+    gain = yarn_gain(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = yarn_gain(factor, rope.number("mscale")) / yarn_gain(factor, rope.number("mscale_all_dim"))
+    return rope.number("attention_factor", gain)

@@ -1,0 +1,47 @@
+"""The target model of every family."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from twostroke.engine.models.layers import DecoderLayer, OutputLayer
+from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.spec import Architecture
+from twostroke.engine.workspace import Workspace
+from twostroke.kernels.interface import Rows
+
+EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Transformer:
+    def __init__(self, load: Loader, spec: Architecture) -> None:
+        self.kernels, self._weights = load.kernels, load.weights
+        self.hidden_size, self.vocab_size = spec.hidden, spec.vocab
+        # A tied pair is stored under either name, or both.
+        self._output_name = EMBEDDING if spec.tied and OUTPUT not in load.weights else OUTPUT
+        embedding_name = self._output_name if spec.tied and EMBEDDING not in load.weights else EMBEDDING
+        self.embedding = load.weights.take(embedding_name, spec.vocab, spec.hidden).to(load.kernels.device)
+        self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
+        self.norm = load.norm("model.norm")
+        self.output = OutputLayer(load, self.output_weight())
+
+    def output_weight(self) -> Tensor:
+        return self._weights.take(self._output_name, self.vocab_size, self.hidden_size)
+
+    def make_caches(self, pages: int) -> list[Tensor]:
+        return [layer.attention.make_cache(pages) for layer in self.layers]
+
+    def forward(
+        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+    ) -> None:
+        x = work.take("residual", len(rows), self.hidden_size)
+        self.kernels.gather(self.embedding, rows.tokens, x)
+        for index in range(len(self.layers) + 1):
+            if index in taps:
+                self.kernels.gather(x, work.counting[: len(rows)], taps[index])
+            if index < len(self.layers):
+                self.layers[index].forward(x, rows, caches[index], work)
+        self.kernels.norm(x, self.norm, hidden)
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        self.output.forward(hidden, out)
