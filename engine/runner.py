@@ -70,16 +70,24 @@ class Runner:
         """A copy of every layer of these pages: [pages, page_bytes]."""
         return self.kernels.pack_pages(self.caches, list(pages))
 
-    def import_pages(self, pages: Sequence[int], packed: Tensor) -> None:
-        packed = packed.to(self.kernels.device).view(len(pages), self.page_bytes)
+    def export_parcel(self, pages: Sequence[int], slot: int | None) -> Tensor:
+        """One flat payload for the link: the pages, then the hidden state of `slot` if there is one."""
+        parts = [self.export_pages(pages).flatten()] if pages else []
+        return torch.cat(parts if slot is None else [*parts, self.export_hidden(slot)])
+
+    def import_pages(self, pages: Sequence[int], payload: Tensor) -> None:
+        """Fill the pages from the front of a payload."""
+        packed = payload.view(-1)[: len(pages) * self.page_bytes].to(self.kernels.device)
+        packed = packed.view(len(pages), self.page_bytes)
         self.kernels.unpack_pages(packed, self.caches, list(pages))
 
     def export_hidden(self, slot: int) -> Tensor:
         """A copy of the state of the slot's last computed token: [hidden_bytes]."""
         return self._last_features[slot].view(torch.uint8).clone()
 
-    def import_hidden(self, slot: int, packed: Tensor) -> None:
-        self._last_features[slot].view(torch.uint8).copy_(packed)
+    def import_hidden(self, slot: int, payload: Tensor) -> None:
+        """Set the slot's hidden state from the end of a payload."""
+        self._last_features[slot].view(torch.uint8).copy_(payload.view(-1)[-self.hidden_bytes :])
 
     # Steps
 
