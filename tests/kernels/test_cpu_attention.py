@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_bits_depend_on_neither_chunks_nor_threads(shape, kv_dtype):
     inputs = make_inputs(heads, [1100])
     whole = attend(CpuKernels(kv_dtype=kv_dtype, threads=1), heads, inputs, [[(0, 0, 1100)]])
     edges = [0, 1, 2, 17, 48, 1023, 1024, 1025, 1030, 1093, 1100]
-    steps = [[(0, first, end - first)] for first, end in zip(edges, edges[1:], strict=False)]
+    steps = [[(0, first, end - first)] for first, end in pairwise(edges)]
     assert torch.equal(attend(CpuKernels(kv_dtype=kv_dtype, threads=3), heads, inputs, steps), whole)
 
 
