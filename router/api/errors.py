@@ -1,0 +1,47 @@
+"""Refusals, in the shapes that OpenAI's and Anthropic's clients read."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from twostroke.router.stream import DispatchError
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_MESSAGE_LENGTH = 1000
+
+
+class ApiError(DispatchError):
+    """A refusal that can name the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str = "invalid_value"):
+        super().__init__(status, code, _printable(message))
+        self.param = param and _printable(param)
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(f"{param}: {problem}", param, code=code)
+
+
+def error_body(error: DispatchError, path: str) -> dict[str, Any]:
+    anthropic = path.startswith("/v1/messages")
+    if error.status < 500:
+        kind = _TYPES.get(error.status, "invalid_request_error")
+    else:
+        kind = "api_error" if anthropic else "server_error"
+    details = {"message": error.message, "type": kind, "param": getattr(error, "param", None), "code": error.code}
+    return {"type": "error", "error": details} if anthropic else {"error": details}
+
+
+def error_response(error: DispatchError, path: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    retry = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
+    return JSONResponse(error_body(error, path), error.status, retry | (headers or {}))
+
+
+def _printable(text: str) -> str:
+    """Messages quote the client's own input, which may be huge or hold half a surrogate pair."""
+    return text[:_MESSAGE_LENGTH].encode(errors="replace").decode()

@@ -1,0 +1,88 @@
+"""What the API knows of the model: its name, limits, defaults, tokenizer and chat format."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.settings import Settings
+from twostroke.cluster.tokenizer import load_spec
+from twostroke.router.api.body import validate
+from twostroke.router.api.errors import ApiError, invalid
+from twostroke.router.api.schemas import GenerationRequest
+from twostroke.router.chat.conversation import ChatFormat
+from twostroke.router.detokenizer import Detokenizer
+from twostroke.router.vocabulary import Vocabulary
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_FIRST_CHARACTERS_A_TOKEN = 8  # ordinary text has fewer, and is tokenized once
+_CUT_TOKENS = 64  # cutting a text changes only its last few tokens
+
+
+class ServedModel:
+    def __init__(self, settings: Settings) -> None:
+        checkpoint = Checkpoint.open(settings.model, weights=False)
+        spec = load_spec(checkpoint.folder)
+        self.settings = settings
+        self.name = settings.model_name
+        self.created = int(time.time())
+        self.context = checkpoint.max_model_len(settings.max_model_len)
+        self.vocab_size = checkpoint.vocab_size
+        self.defaults = _defaults(checkpoint)
+        self.tokenizer = spec.build()
+        self.vocabulary = Vocabulary(self.tokenizer)
+        self.chat = ChatFormat(spec, settings)
+        # Some chat models name the token that ends a turn only in their tokenizer's config.
+        tokenizer_eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
+        eos = dict.fromkeys([*checkpoint.eos_token_ids, tokenizer_eos])
+        self.eos_token_ids = tuple(token for token in eos if token is not None and 0 <= token < self.vocab_size)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"model: {name[:200]!r} is not served here; the model is {self.name!r}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise invalid(param, f"token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}")
+
+    def encode(self, text: str, param: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+        """Tokenize. Of a text that is far over `limit` tokens (the context), only the start is ever looked at."""
+        limit = limit or self.context
+        length = limit * _FIRST_CHARACTERS_A_TOKEN
+        while True:
+            # The batch call is the one that lets go of the interpreter's lock.
+            [encoding] = self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            if length >= len(text) and len(encoding) <= limit:
+                return self._one_bos(encoding.ids) if add_special_tokens else list(encoding.ids)
+            if length >= len(text) or len(encoding) > limit + _CUT_TOKENS:
+                raise too_long(param, len(encoding), limit, exact=length >= len(text))
+            length *= 2
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return Detokenizer(self.vocabulary, skip_special=False).feed(ids, last=True).text
+
+    def _one_bos(self, ids: list[int]) -> list[int]:
+        """The tokenizer adds a BOS token even to a text that starts with one."""
+        added = self.tokenizer.encode("", add_special_tokens=True).ids[:1]
+        return ids[1:] if added and ids[:2] == added * 2 else ids
+
+
+def too_long(param: str, tokens: int, limit: int, exact: bool = True) -> ApiError:
+    count = f"{tokens}" if exact else f"more than {limit}"
+    # Agents recognise the words "maximum context length", and shorten their history.
+    problem = f"the prompt has {count} tokens, but the maximum context length is {limit} tokens, answer included"
+    return invalid(param, problem, "context_length_exceeded")
+
+
+def _defaults(checkpoint: Checkpoint) -> GenerationRequest:
+    config = checkpoint.generation_config
+    values: dict[str, Any] = {name: config.get(name) for name in _SAMPLING_DEFAULTS}
+    if config.get("do_sample") is False and values["temperature"] is None:
+        values["temperature"] = 0.0
+    try:
+        return validate(GenerationRequest, values | {"max_completion_tokens": config.get("max_new_tokens")})
+    except ApiError as error:
+        raise UserError(f"{checkpoint.folder / 'generation_config.json'}: {error.message}") from None

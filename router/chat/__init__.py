@@ -1,0 +1,1 @@
+"""Conversations: chat templates on the way in, reasoning and tool calls on the way out."""
