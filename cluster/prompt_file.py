@@ -26,6 +26,7 @@ _ROLES = {
 class FilePrompt:
     messages: tuple[Message, ...]  # ends with a turn for the model to answer
     max_tokens: int | None = None
+    answer: str | None = None  # what an accuracy check expects
 
 
 def read_prompts(path: str | Path) -> list[FilePrompt]:
@@ -108,7 +109,8 @@ def _prompt(record: Any, source: str) -> FilePrompt | None:
         messages.insert(0, {"role": "system", "content": _content(fields["system"], source)})
 
     lengths = (values.whole_number(fields[key], f"{source}: {key}", low=1) for key in _LENGTH_KEYS if key in fields)
-    return FilePrompt(tuple(messages), next(lengths, None))
+    answer = str(fields["answer"]) if isinstance(fields.get("answer"), str | int | float) else None
+    return FilePrompt(tuple(messages), next(lengths, None), answer)
 
 
 def _message(turn: Any, source: str) -> Message:
