@@ -1,0 +1,184 @@
+import json
+import logging
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.clusters import run_cli
+from twostroke.cluster import golden_file
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.golden import Golden, resolve
+from twostroke.cluster.golden_drift import DriftAlarm
+from twostroke.cluster.golden_row import Row
+from twostroke.cluster.settings import Settings
+
+PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "golden_al"
+needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="InferenceX's files are not beside the repository")
+
+TABLE = """\
+# Measured here.
+version: 1
+rows:
+- {model: Org/Small, draft: mtp, thinking: off, lengths: {1: 1.5, 3: 2.0}, temperature: 0}
+- {model: Org/Small, draft: mtp, thinking: on, lengths: {1: 1.8}}
+- {model: Org/Small, draft: my-head, thinking: off, lengths: {1: 1.7}}
+- {model: Org/Small, draft: eagle3, thinking: off, lengths: {1: 1.6}}
+"""
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "table.yaml").write_text(TABLE)
+    return tmp_path / "table.yaml"
+
+
+def borrowed(model, length, **more):
+    return resolve(Settings(model="any", acceptance="golden", golden_model=model, draft_length=length, **more))
+
+
+@needs_published
+def test_published_files_read_as_they_are_and_equal_the_shipped_figures():
+    def facts(row):
+        return row.model, row.thinking, dict(row.lengths), row.temperature, row.top_p, row.top_k, row.presence_penalty
+
+    shipped = {(row.source, row.thinking): row for row in golden_file.load_rows() if "InferenceX" in row.source}
+    for path in PUBLISHED.glob("*.yaml"):
+        ((model, modes),) = yaml.safe_load(path.read_text()).items()
+        rows = golden_file.load_rows(path)
+        assert {(row.model, row.thinking): row.lengths for row in rows} == {
+            (model, mode == "thinking_on"): curve for mode, curve in modes.items()
+        }
+        for row in rows:
+            ours = shipped.pop((f"InferenceX, {row.source}", row.thinking))
+            assert facts(ours) == facts(row) and ours.draft.startswith(row.draft) and row.draft in path.name
+    assert not shipped
+    assert len(golden_file.load_rows(PUBLISHED)) == 14
+
+
+def test_a_borrowed_row_gives_its_cells():
+    found = borrowed("deepseek-v4-pro-0813", "1-16:6,17-32:3,33-:0", thinking="on")
+    assert [found.synthetic_length(length) for length in (6, 3, 0)] == [3.77, 3.01, 1.0]
+    assert found.synthetic and found.label.startswith("synthetic") and "deepseek-v4-pro-0813" in found.label
+    assert borrowed("Kimi-K3", "8", golden_draft="dspark-block").synthetic_length(8) == 4.0
+
+
+def test_a_requests_thinking_mode_selects_its_row():
+    both = borrowed("deepseek-v4-pro", "3")
+    assert [both.synthetic_length(3, mode) for mode in (None, True, False)] == [2.49, 2.49, 2.97]
+    assert borrowed("glm-5.2-fp8", "3").synthetic_length(3, thinking=False) == 2.99
+
+
+@pytest.mark.parametrize(
+    ("flags", "listed"),
+    [
+        ({"golden_model": "deepseek-v4-pro-0813", "draft_length": "1-4:9,5-:3"}, "draft length 9.*thinking on. K=1..8"),
+        ({"golden_model": "deepseek-v4-pro-0813", "thinking": "off"}, "no row.*thinking on. K=1..8"),
+        ({"golden_model": "kimi-k3"}, "no row.*draft dspark,.*draft dspark-block,"),
+        ({}, "no row for any.*qwen3.5"),
+        ({"acceptance": "4.01"}, r"outside 1\.\.4.*qwen3.5"),
+        ({"acceptance": "0.99"}, r"outside 1\.\.4"),
+        ({"acceptance": "3.5", "draft_length": "1-4:6,5-:2"}, r"outside 1\.\.3"),
+        ({"acceptance": "real", "golden_model": "typo"}, "no row for typo"),
+    ],
+)
+def test_what_is_missing_is_refused_with_what_exists(flags, listed):
+    with pytest.raises(UserError, match=listed):
+        resolve(Settings(**{"model": "any", "acceptance": "golden", "draft_length": "3"} | flags))
+
+
+def test_nothing_is_interpolated(table):
+    flags = {"model": "small", "thinking": "off", "golden_table": str(table), "acceptance": "golden"}
+    with pytest.raises(UserError, match="K=1,3"):
+        resolve(Settings(**flags, draft_length="2"))
+
+
+@pytest.mark.parametrize("model", ["Org/Small", "/data/small/", "/hub/models--Org--Small/snapshots/0a1b"])
+def test_the_prior_is_that_of_the_model_and_its_draft(table, tmp_path, model):
+    def prior(draft):
+        return resolve(Settings(model=model, draft=str(draft), thinking="off", golden_table=str(table))).prior()
+
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLMEagle3"]}))
+    assert prior("auto") == prior("mtp") == {1: 1.5, 3: 2.0}
+    assert (prior(tmp_path / "my-head"), prior(tmp_path / "other")) == ({1: 1.7}, {1: 1.6})
+    assert prior("lookup") == prior("none") == {}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("3: 2.0", "3: 4.5", "row 1: the AL at draft length 3 must be at most 4"),
+        ("3: 2.0", "3: .nan", "must be a number"),
+        ("3: 2.0", "'1': 2.0", "repeats the key|twice"),
+        ("3: 2.0", "3: 2,5", "must be a number"),
+        ("my-head", "MTP", "two rows"),
+        ("version: 1", "version: 2", "reads version 1"),
+        ("temperature", "temprature", "did you mean temperature"),
+        ("thinking: on, ", "", "row 2 has no thinking"),
+        ("rows:", "model:", "not a golden table"),
+    ],
+)
+def test_a_bad_table_says_where(table, old, new, message):
+    table.write_text(TABLE.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        golden_file.load_rows(table)
+
+
+def test_saving_replaces_one_row_and_keeps_the_rest(table):
+    before = golden_file.load_rows(table)
+    row = Row("small", "mtp", False, {1: 1.9}, workload="on: #1")
+    golden_file.save_row(table, row)
+    assert golden_file.load_rows(table) == [row, *before[1:]]
+    assert table.read_text().startswith("# Measured here.\n")
+    table.write_text("model: small\n")
+    with pytest.raises(UserError, match="won't be rewritten"):
+        golden_file.save_row(table, row)
+
+
+def test_the_alarm_rises_for_a_broken_draft_and_clears(caplog):
+    rng = random.Random(0)
+    alarm = DriftAlarm(Golden({False: Row("m", "mtp", False, {1: 1.7, 3: 2.533}, temperature=0.0)}))
+
+    def verify(rate, temperature=0.0):
+        for _ in range(2000):
+            drafted, accepted = rng.choice([1, 2, 3]), 0
+            while accepted < drafted and rng.random() < rate:
+                accepted += 1
+            alarm.observe(drafted, accepted, temperature)
+        return alarm.raised
+
+    assert not verify(0.7) and alarm.live_length == pytest.approx(alarm.golden_length, rel=0.06)
+    assert not verify(0.55)
+    assert not verify(0.05, temperature=1.0)
+    assert verify(0.05) and alarm.live_length < 1.15
+    assert not verify(0.7)
+    assert [record.levelno for record in caplog.records if record.levelno > logging.INFO] == [logging.WARNING]
+
+
+def test_show_and_check(table, tmp_path):
+    shown = run_cli("golden", "show", "0813").stdout
+    assert "1.84 2.51 3.01 3.36 3.61 3.77 3.73 3.47" in " ".join(shown.split()) and "InferenceX" in shown
+    config = tmp_path / "config.yaml"
+    config.write_text("model: no/such\nacceptance: golden\ngolden-model: deepseek-v4-pro-0813\ndraft-length: 6\n")
+    checked = run_cli("golden", "check", table, config)
+    assert checked.returncode == 0 and "4 rows and 5 cells" in checked.stdout and "AL 3.77 at K = 6" in checked.stdout
+    refused = run_cli("golden", "check", config, "--golden-table", table)
+    assert refused.returncode == 2 and "Org/Small (draft mtp, thinking off) K=1,3" in refused.stderr
+
+
+def test_a_missing_cell_stops_serve_before_it_looks_for_the_model():
+    flags = ["--acceptance", "golden", "--golden-model", "deepseek-v4-pro-0813", "--draft-length", 9]
+    done = run_cli("serve", "./no-such-folder", *flags)
+    assert done.returncode == 2 and "K=1..8" in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_the_table_needs_no_server_packages():
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'zmq', 'fastapi', 'torch']));"
+        "from twostroke.cluster import golden, golden_drift; golden.resolve(golden.Settings())"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
