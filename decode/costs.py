@@ -101,9 +101,13 @@ class Costs:
             return
         expected = predicted / self.step.table(previous_rows)[previous_rows]
         correction = self._correction(seconds / previous_seconds / expected)
-        for count, sign in ((rows, 1), (previous_rows, -1)):
-            for knot, share in self.step.shares(count).items():
-                self._gathered[knot] = self._gathered.get(knot, 0.0) + sign * share * correction
+        blame = self.step.shares(rows)
+        for knot, share in self.step.shares(previous_rows).items():
+            blame[knot] = blame.get(knot, 0.0) - share
+        # Two counts between the same knots differ little, so the same error says more about those knots.
+        correction *= 2 / (0.25 + sum(share * share for share in blame.values()))
+        for knot, share in blame.items():
+            self._gathered[knot] = self._gathered.get(knot, 0.0) + share * correction
         self._gathered_steps += 1
         if self._gathered_steps == self.BATCH:
             self.step.scale(self._gathered)

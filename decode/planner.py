@@ -54,7 +54,6 @@ class Planner:
         accepted = len(run) - 1
         if choice.in_step:
             self._learn(request, [depth < accepted for depth in range(min(accepted + 1, choice.length))])
-            self._alarm.observe(choice.length, accepted, request.params.temperature, request.params.thinking)
 
     def timed(self, choices: Sequence[Choice], seconds: float) -> None:
         rows = len(choices) + sum(choice.length for choice in choices)
@@ -123,6 +122,8 @@ class Planner:
         belief = self._belief(request)
         if hits[0] and belief.rate(0) < UNLIKELY:
             self._until_probe = min(self._until_probe, 2)
+        # Lengths picked by their prospects can't be compared with the golden cells, but every first draft can.
+        self._alarm.observe(1, hits[0], request.params.temperature, request.params.thinking)
         for depth, hit in enumerate(hits):
             belief.add(depth, hit, confidences[depth] if confidences else None)
 

@@ -20,6 +20,7 @@ from twostroke.engine.policy import NO_DRAFT, Choice
 from twostroke.engine.request import Request
 
 LONG_MATCH_RATE = 0.8  # a match that goes on this often is taken without asking the head
+LOOK_AHEAD = 3  # rows
 
 
 class Head(Protocol):
@@ -76,8 +77,6 @@ class StepwisePlanner(Planner):
         elif choice.unverified >= 0:
             hits.append(choice.unverified == run[-1])
         self._learn(request, hits, choice.confidences)
-        # Lengths cut by confidence can't be compared with the golden cells, but every first draft can.
-        self._alarm.observe(1, hits[0], request.params.temperature, request.params.thinking)
 
     def timed(self, choices: Sequence[Choice], seconds: float) -> None:
         seconds -= self._drafting_seconds
@@ -92,10 +91,10 @@ class StepwisePlanner(Planner):
 
     def _choose(self, batch: list[Request], requests: int, other_rows: int) -> list[Choice]:
         rows = requests + other_rows
-        table = self._costs.step.table(rows + len(batch) * (self.longest + 4))
+        table = self._costs.step.table(rows + len(batch) * self.longest + LOOK_AHEAD)
         # Costs are kept relative to a step without drafts, since the curve's level wanders as it is corrected.
         tokens, cost = self._achieved.get(requests) or (requests, 1.0)
-        rate = tokens / (cost * table[requests])
+        rate = max(tokens / cost, requests) / table[requests]
         probing = self._probing()
 
         lookups, match_rates = self._lookups, self._lookups.rates
@@ -122,9 +121,9 @@ class StepwisePlanner(Planner):
         costs = self._costs
         for depth in range(self.longest):
             count = len(bids)
-            # The cheaper of the near and the far slope, or a bump in the curve would hide the flat stretch behind it.
-            near, far = table[rows + count] - table[rows], (table[rows + 4 * count] - table[rows]) / 4
-            row_price = rate * min(near, far) / count
+            # A few rows further too, or a bump in the curve would hide the flat stretch behind it.
+            near, far = table[rows + count] - table[rows], table[rows + count + LOOK_AHEAD] - table[rows]
+            row_price = rate * min(near / count, far / (count + LOOK_AHEAD))
             seat_price = rate * (costs.drafting(count, depth) - costs.drafting(count - 1, depth))
             going, total = [], 0.0
             for bid in bids:

@@ -105,9 +105,8 @@ class Engine:
             return False
         if first_token is not None and not 0 <= first_token < runner.model.vocab_size:
             return False
-        size = page_count * runner.page_bytes
         if page_count:
-            runner.import_pages(request.pages[first_page : first_page + page_count], payload[:size])
+            runner.import_pages(request.pages[first_page : first_page + page_count], payload)
         self._scheduler.publish(request, min((first_page + page_count) * PAGE_TOKENS, len(request.tokens)))
         if first_token is None:
             return True
@@ -119,7 +118,7 @@ class Engine:
             self._events.append(Output(key, request.output_length, [], finish))
         elif self._advance_grammar(request, [first_token]):
             self._scheduler.start_decode(request)
-            runner.import_hidden(request.slot, payload[size:])
+            runner.import_hidden(request.slot, payload)
         return True
 
     def prefill_here(self, key: Hashable) -> None:

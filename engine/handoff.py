@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from twostroke.cluster.settings import PAGE_TOKENS
@@ -27,14 +26,12 @@ def export(runner: Runner, request: Request, computed: int, first_token: int | N
         first = request.next_export
         pages = request.pages[first : min(first + piece, end)]
         request.next_export += len(pages)
-        parts = [runner.export_pages(pages).view(-1)] if pages else []
         if first_token is not None and request.next_export >= end:
-            payload = torch.cat([*parts, runner.export_hidden(request.slot)])
-            yield Handoff(request.key, first, len(pages), payload, first_token)
+            yield Handoff(request.key, first, len(pages), runner.export_parcel(pages, request.slot), first_token)
             return
         if not pages:
             return
-        yield Handoff(request.key, first, len(pages), parts[0])
+        yield Handoff(request.key, first, len(pages), runner.export_parcel(pages, None))
 
 
 def fits(runner: Runner, request: Request, first_page: int, page_count: int, payload: Tensor, last: bool) -> bool:

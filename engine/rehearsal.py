@@ -26,7 +26,7 @@ def warm_up(runner: Runner) -> None:
         runner.step(Plan([Entry(0, prompt)]))()
         drafting = [0] if runner.draft and drafts else []
         runner.step(Plan([Entry(0, 1, drafts)], drafting, drafts if drafting else 0))()
-    runner.import_pages([1], runner.export_pages([1]))
+    runner.import_pages([1], runner.export_parcel([1], None))
 
 
 def time_steps(runner: Runner) -> dict[int, float]:

@@ -66,18 +66,17 @@ class FakeRunner:
     def read_tokens(self, slot, position, count):
         return self.slots[slot].tokens[position : position + count]
 
-    def export_pages(self, pages):
-        return torch.tensor([self.kv[page] for page in pages]).view(torch.uint8)
+    def export_parcel(self, pages, slot):
+        hidden = [] if slot is None else [self.slots[slot].hidden]
+        return torch.tensor([cell for page in pages for cell in self.kv[page]] + hidden).view(torch.uint8)
 
-    def import_pages(self, pages, packed):
-        for page, cells in zip(pages, packed.view(torch.int64).view(-1, PAGE).tolist(), strict=True):
-            self.kv[page] = cells
+    def import_pages(self, pages, payload):
+        cells = payload.view(torch.int64).tolist()
+        for index, page in enumerate(pages):
+            self.kv[page] = cells[index * PAGE : (index + 1) * PAGE]
 
-    def export_hidden(self, slot):
-        return torch.tensor([self.slots[slot].hidden]).view(torch.uint8)
-
-    def import_hidden(self, slot, packed):
-        self.slots[slot].hidden = packed.view(torch.int64).item()
+    def import_hidden(self, slot, payload):
+        self.slots[slot].hidden = payload.view(torch.int64)[-1].item()
 
     def propose(self, slots, depth):
         for slot in map(self.slots.get, slots):
