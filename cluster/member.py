@@ -198,7 +198,7 @@ class MemberLoop:
         self.network.connect(pulse, self._router_address)
         busy, turned_at = 0.0, self._turned_at
         while busy < STALL_SECONDS:
-            send(pulse, [Pulse(self.id, busy)])
+            send(pulse, [Pulse(self.id, int(busy))])
             status.report("pulse")
             time.sleep(self._beat)
             # Counted in beats, so that time spent stopped or suspended is no stall.

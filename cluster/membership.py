@@ -24,7 +24,7 @@ class Member:
     heard_at: float
     answered: int  # the serial of the last ping that it answered
     leaving: bool = False
-    busy_seconds: float = 0.0
+    busy_seconds: int = 0
     requests: set[str] = field(default_factory=set)
     stats: Stats = field(default_factory=lambda: Stats({}, {}))
 

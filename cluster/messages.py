@@ -8,6 +8,7 @@ Any message may be lost, late or repeated. Each names its `(request, attempt)`, 
 receiver drops what is stale; `Ping` and `Holdings` find what went missing.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -207,7 +208,7 @@ class Pulse:
     """The process runs. A thread sends it, so that a long step is not taken for death."""
 
     member: str
-    busy_seconds: float  # since the main loop last came round
+    busy_seconds: int  # since the main loop last came round
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +230,10 @@ class Stats:
     counters: dict[str, int]  # totals since the process started
     gauges: dict[str, float]
     accepted_per_position: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, self.gauges.values())):
+            raise ValueError("a gauge is not finite")  # JSON couldn't show it
 
 
 @dataclass(frozen=True, slots=True)

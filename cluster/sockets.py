@@ -32,7 +32,7 @@ class Network:
         self.malformed_frames = 0
         self.host = settings.advertise or "127.0.0.1"  # where this process listens for other members
         self._ports = settings.ports
-        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context: zmq.Context[Socket] = zmq.Context.instance()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._private_key = _derive_key(settings.secret) if settings.secret else None
 
@@ -104,9 +104,6 @@ class Network:
             except zmq.Again:
                 return
             yield from self.decode(frame)
-
-    def close(self) -> None:
-        self._context.destroy()
 
     def _require_secret(self, address: str) -> None:
         if not self._private_key and not _is_local(address):

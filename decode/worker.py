@@ -16,6 +16,7 @@ class DecodeWork(EngineWork):
                 if attempt := self.begin(job):
                     queue = self.engine.add if local else self.engine.reserve
                     queue(attempt.key, job.prompt, job.params, job.output, arrival=job.arrival)
+                    self.take(self.engine.admit())  # so that `Reserved` leaves before the next step
             case m.PrefillHere():
                 if (attempt := self.find((message.request, message.attempt))) and attempt.reserved:
                     attempt.reserved = False

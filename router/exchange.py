@@ -41,7 +41,7 @@ class Exchange:
         try:
             self.address = self.network.bind(self._socket, settings.router)
         except Exception:
-            self.network.close()
+            self._socket.close()
             raise
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._loop.add_reader(self._socket.fileno(), self.turn)
@@ -73,7 +73,7 @@ class Exchange:
             self._loop.remove_reader(self._monitor.fileno())
             self._socket.disable_monitor()
             self._monitor.close()
-            self.network.close()
+            self._socket.close()
 
     def _schedule_turn(self) -> None:
         if not self._turn_due:

@@ -106,9 +106,9 @@ class Placement:
 
 
 def _page_hashes(entry: Entry) -> list[int]:
-    """A hash of everything up to the end of each whole page. The last token has no KV yet."""
+    """A hash of everything up to the end of each whole page."""
     hashes = entry.page_hashes
-    starts = range(len(hashes) * PAGE_TOKENS, entry.length - PAGE_TOKENS, PAGE_TOKENS)
+    starts = range(len(hashes) * PAGE_TOKENS, entry.length - PAGE_TOKENS + 1, PAGE_TOKENS)
     if starts:
         tokens = entry.request.prompt + entry.output
         for start in starts:

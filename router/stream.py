@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from twostroke.cluster.messages import Text, TextOptions
 from twostroke.cluster.sampling import SamplingParams
@@ -15,7 +15,7 @@ class Request:
     id: str
     prompt: list[int]
     params: SamplingParams
-    options: TextOptions = TextOptions()
+    options: TextOptions = field(default_factory=TextOptions)
 
 
 class DispatchError(Exception):

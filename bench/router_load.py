@@ -1,0 +1,153 @@
+"""Measures one router and one detokenizer alone: simulated workers on one side, open SSE streams on the other.
+
+python -m twostroke.bench.router_load [MODEL] [--workers 64] [--streams 250,1000] [--rate 25000]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from twostroke.bench.simulated_workers import run_workers
+from twostroke.cluster.checkpoint import Checkpoint
+
+WARM_UP_SECONDS = 2.0
+START_SECONDS = 120.0
+
+
+@dataclass
+class Window:
+    streams: int
+    length: float  # mean tokens that a stream had at its start
+    events_per_second: float
+    tokens_per_second: float
+    router_us: float  # CPU time for each token
+    detokenizer_us: float
+
+
+class _EventCounter(asyncio.Protocol):
+    """It only counts, since it shares the cores with what it measures."""
+
+    def __init__(self) -> None:
+        self.events = 0
+
+    def data_received(self, data: bytes) -> None:
+        self.events += data.count(b"data: {")
+
+
+@contextlib.contextmanager
+def _role(role: str, model: str, *flags: str) -> Iterator[psutil.Process]:
+    command = [sys.executable, "-m", "twostroke.cli.main", role, model, "--log-level", "error", *flags]
+    with subprocess.Popen(command) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+async def _cluster_state(url: str) -> dict:
+    import aiohttp
+
+    async with aiohttp.request("GET", f"{url}/cluster") as response:
+        return await response.json()
+
+
+async def _open_streams(url: str, count: int, tokens: int) -> list[tuple[asyncio.Transport, _EventCounter]]:
+    address, streams = urlsplit(url), []
+    for index in range(count):
+        fields = {"prompt": f"Stream {index}", "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        body = json.dumps(fields | {"model": "load"}).encode()
+        transport, counter = await asyncio.get_running_loop().create_connection(
+            _EventCounter, address.hostname or "", address.port or 0
+        )
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
+        transport.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        streams.append((transport, counter))
+    return streams
+
+
+async def _measure(
+    url: str, processes: list[psutil.Process], workers: int, count: int, tokens: int, seconds: float
+) -> list[Window]:
+    """Three windows, one after another, over the same streams."""
+    async with asyncio.timeout(START_SECONDS):
+        while len((await _cluster_state(url))["workers"]) < workers + 1:
+            await asyncio.sleep(0.1)
+        streams = await _open_streams(url, count, tokens)
+        while not all(counter.events for _, counter in streams):
+            await asyncio.sleep(0.1)
+    await asyncio.sleep(WARM_UP_SECONDS)
+
+    async def sample() -> list[float]:
+        generated = (await _cluster_state(url))["generation_tokens"]
+        cpu = [sum(process.cpu_times()[:2]) for process in processes]
+        return [time.monotonic(), sum(counter.events for _, counter in streams), generated, *cpu]
+
+    windows, before = [], await sample()
+    for _ in range(3):
+        await asyncio.sleep(seconds / 3)
+        after = await sample()
+        elapsed, events, generated, *cpu = (new - old for new, old in zip(after, before, strict=True))
+        costs = [1e6 * used / max(generated, 1) for used in cpu]
+        windows.append(Window(count, before[2] / count, events / elapsed, generated / elapsed, *costs))
+        before = after
+    for transport, _ in streams:
+        transport.abort()
+    return windows
+
+
+def measure(model: str, workers: int, streams: int, rate: float, seconds: float) -> list[Window]:
+    """The workers offer `rate` tokens a second in all, one to a stream in each step."""
+    checkpoint = Checkpoint.open(model, weights=False)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        published = Path(folder) / "address.json"
+        flags = f"--port 0 --router tcp://127.0.0.1:0 --served-model-name load --max-queue {streams} --drain-timeout 0"
+        router = stack.enter_context(_role("router", model, *flags.split(), "--address-file", str(published)))
+        while not published.exists():
+            if router.status() == psutil.STATUS_ZOMBIE:
+                raise SystemExit("the router did not start")
+            time.sleep(0.05)
+        addresses = json.loads(published.read_text())
+        detokenizer = stack.enter_context(_role("detokenizer", model, "--router", addresses["router"]))
+        arguments = (addresses["router"], workers, streams / rate, checkpoint.vocab_size)
+        simulator = multiprocessing.get_context("spawn").Process(target=run_workers, args=arguments, daemon=True)
+        simulator.start()
+        stack.callback(simulator.terminate)
+        tokens = checkpoint.context_length - 32
+        return asyncio.run(_measure(addresses["url"], [router, detokenizer], workers, streams, tokens, seconds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    parser.add_argument("--workers", type=int, default=64)
+    parser.add_argument("--streams", default="250,1000", help="a run for each of these numbers")
+    parser.add_argument("--rate", type=float, default=25_000, help="tokens a second that the workers offer")
+    parser.add_argument("--seconds", type=float, default=12)
+    arguments = parser.parse_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print("streams  length  tokens/s  events/s  router us/token  detokenizer us/token")
+    for streams in map(int, arguments.streams.split(",")):
+        for window in measure(arguments.model, arguments.workers, streams, arguments.rate, arguments.seconds):
+            print(
+                f"{window.streams:7} {window.length:7.0f} {window.tokens_per_second:9.0f} "
+                f"{window.events_per_second:9.0f} {window.router_us:16.1f} {window.detokenizer_us:21.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
