@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from twostroke.cli import bench, golden, roles, sweep
+from twostroke.cli import bench, chat, draft, golden, roles, scale, sweep
 from twostroke.cli.options import settings_command
 from twostroke.cli.serve import serve
 from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
@@ -29,9 +29,12 @@ def _options(
 
 
 app.command("serve")(settings_command(serve, leave_out=["worker_id"]))
+app.command("scale")(scale.scale)
+app.command("chat")(chat.chat)
 app.command("bench")(bench.bench)
 app.command("sweep")(sweep.sweep)
 app.add_typer(golden.app, name="golden")
+app.add_typer(draft.app, name="draft")
 for role in roles.DESCRIPTIONS:
     app.command(role, rich_help_panel="Single roles")(roles.role_command(role))
 

@@ -14,7 +14,7 @@ DESCRIPTIONS: dict[Role, str] = {
     "prefill": "Run one prefill worker, and join the router at --router.",
     "decode": "Run one decode worker, and join the router at --router.",
 }
-LAUNCHER_ONLY = ("ray", "slurm", "log_dir", "start_timeout")
+LAUNCHER_ONLY = ("ray", "slurm", "log_dir", "start_timeout", "placement_timeout")
 
 
 def role_command(role: Role) -> Callable[..., None]:

@@ -44,7 +44,7 @@ def load_settings(config: files.AnyPath | None = None, flags: Mapping[str, Any] 
 
 def read_config(path: files.AnyPath) -> dict[str, Any]:
     """A config file's entries under normal keys, without its version."""
-    document = files.read_yaml(path)
+    document = files.read_yaml(path, numbers=False)
     entries = files.normal_mapping({} if document is None else document, str(path))
     version = entries.pop("version", CONFIG_VERSION)
     if str(version).strip() not in (str(CONFIG_VERSION), f"{CONFIG_VERSION}.0"):
@@ -125,6 +125,8 @@ def _scalar_text(raw: Any) -> str:
 
 
 def _whole_number(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?[eE]\+?[0-9]{1,2}", text) and float(text).is_integer():
+        return int(float(text))
     text = text.removesuffix(".0")
     if not _WHOLE_NUMBER.fullmatch(text):
         raise ValueError("a whole number")
@@ -136,6 +138,8 @@ def _text_value(name: str, raw: Any, text: str) -> str:
         raise ValueError("some text")
     if not FIELDS[name].repr and not isinstance(raw, str):
         raise ValueError("in quotes, or it reads as a number")  # 007 would become 7
+    if name == "draft_length":
+        text = text.removesuffix(".0")
     if text.lower() in _KEYWORDS.get(name, ()):
         return text.lower()
     return os.path.expanduser(text) if name in _PATHS else text

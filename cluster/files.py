@@ -93,11 +93,14 @@ def read_jsonl(path: AnyPath, max_bytes: int = MAX_BYTES) -> Iterator[tuple[int,
             yield number, parse_json(line, f"{path}, line {number},")
 
 
-def read_yaml(path: AnyPath, max_bytes: int = MAX_YAML_BYTES) -> Any:
-    """Plain data from a YAML or JSON file; None if it is empty. See `yaml_loader` for how scalars read."""
+def read_yaml(path: AnyPath, max_bytes: int = MAX_YAML_BYTES, *, numbers: bool = True) -> Any:
+    """Plain data from a YAML or JSON file; None if it is empty. See `yaml_loader` for how scalars read.
+
+    With `numbers=False`, numbers stay the text they were written as: 007, 3.10.
+    """
     from twostroke.cluster.yaml_loader import parse_yaml  # workers on a bare machine need no PyYAML
 
-    return parse_yaml(read_text(path, max_bytes), str(path), MAX_DEPTH)
+    return parse_yaml(read_text(path, max_bytes), str(path), MAX_DEPTH, numbers)
 
 
 def normal_key(key: object) -> str:
@@ -120,11 +123,12 @@ def normal_mapping(value: Any, source: str) -> dict[str, Any]:
 def write_text(path: AnyPath, text: str, mode: int = 0o666) -> None:
     """Replace the file in one step, so that neither a reader nor a crash sees half of it."""
     target = Path(path).expanduser()
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
             target.write_text(text, encoding="utf-8")
             return
+        target = target.resolve()  # through a link, not over it
+        partial = target.parent / f".{secrets.token_hex(8)}.partial"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:

@@ -91,6 +91,7 @@ class Settings:
     worker_wait: float = flag(60.0, OPERATION, "Seconds that a request waits for a missing role before a 503.")
     drain_timeout: float = flag(30.0, OPERATION, "Seconds that open requests get to finish after SIGTERM.")
     start_timeout: float = flag(1800.0, OPERATION, "Seconds that a worker gets to load and join.", low=1)
+    placement_timeout: float = flag(60.0, OPERATION, "Seconds that Ray gets to find room for the workers.")
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", OPERATION, "Least severe level logged.")
     log_dir: str | None = flag(None, OPERATION, "A folder for one log file per process. Default: standard error.")
     log_text: bool = flag(False, OPERATION, "Log the text of requests too.")

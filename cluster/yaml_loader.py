@@ -13,6 +13,8 @@ from twostroke.cluster.errors import UserError
 
 MAX_VALUES = 1_000_000  # with every alias expanded
 
+# Text copied from a web page has no-break spaces, which YAML would take for part of a key.
+_PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:-])\xa0+", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -28,9 +30,10 @@ class _Loader(yaml.SafeLoader):
         None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _SCALARS.items()]
     }
 
-    def __init__(self, text: str, max_depth: int) -> None:
+    def __init__(self, text: str, max_depth: int, numbers: bool) -> None:
         super().__init__(text)
         self.max_depth = max_depth
+        self.numbers = numbers
         self.depth = 0
         self.extent: dict[int, tuple[int, int]] = {}  # id of a finished node: (values, levels) beneath it
 
@@ -62,7 +65,8 @@ class _Loader(yaml.SafeLoader):
         self.extent[id(node)] = (values, levels)
 
 
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+_Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value) if loader.numbers else node.value)
+_Loader.add_constructor(_TAG + "float", lambda loader, node: float(node.value) if loader.numbers else node.value)
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
@@ -74,8 +78,8 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
             seen.add(key.value)
 
 
-def _load(text: str, max_depth: int) -> Any:
-    loader = _Loader(text, max_depth)
+def _load(text: str, max_depth: int, numbers: bool) -> Any:
+    loader = _Loader(text, max_depth, numbers)
     documents = []
     while loader.check_data():
         if (document := loader.get_data()) is not None:
@@ -86,14 +90,15 @@ def _load(text: str, max_depth: int) -> Any:
     return documents[0] if documents else None
 
 
-def parse_yaml(text: str, source: str, max_depth: int) -> Any:
+def parse_yaml(text: str, source: str, max_depth: int, numbers: bool) -> Any:
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
         try:
-            return _load(text, max_depth)
+            return _load(text, max_depth, numbers)
         except yaml.scanner.ScannerError:
             if "\t" not in text:
                 raise
-            return _load(text.expandtabs(8), max_depth)  # editors insert tabs where YAML allows none
+            return _load(text.expandtabs(8), max_depth, numbers)  # editors insert tabs where YAML allows none
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise UserError(f"{source}{line} is not valid YAML: {error.problem}") from None

@@ -31,5 +31,7 @@ def check_port(host: str, port: int) -> None:
 def fetch_model(settings: Settings, *, weights: bool) -> None:
     """Download the model once, ahead of the roles, and only after its config has proved fit."""
     Checkpoint.open(settings.model, weights=False).max_model_len(settings.max_model_len)
-    if weights and settings.load_format != "dummy":
-        Checkpoint.open(settings.model)
+    if weights:
+        from twostroke.engine.blueprint import read_blueprint  # brings numpy, which `twostroke --help` can do without
+
+        read_blueprint(settings, Checkpoint.open(settings.model, weights=settings.load_format != "dummy"))

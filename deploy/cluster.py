@@ -48,14 +48,6 @@ class Cluster(ABC):
     @abstractmethod
     def _start_workers(self, settings: Settings) -> None: ...
 
-    @abstractmethod
-    def _tend_workers(self) -> list[str]:
-        """Raise if a worker has been given up. Returns the names of those that are not ready."""
-
-    @abstractmethod
-    def _stop_workers(self) -> None:
-        """Must cope with workers that never started."""
-
     def __enter__(self) -> Self:
         try:
             self._start()
@@ -70,7 +62,7 @@ class Cluster(ABC):
     def tend(self) -> list[str]:
         """Call about once a second. Raises if the cluster can't go on; returns the roles that are not ready."""
         self.supervisor.check()
-        return self.supervisor.not_ready() + self._tend_workers()
+        return self.supervisor.not_ready()
 
     def restart_in_turn(self) -> None:
         self.supervisor.restart_in_turn()
@@ -82,7 +74,6 @@ class Cluster(ABC):
             self.supervisor.stop(grace=WORKER_STOP_GRACE if drain else 1.0)
         finally:
             self.supervisor.close()
-            self._stop_workers()
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
             if self.supervisor.bound and self.settings.address_file:

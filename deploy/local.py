@@ -21,9 +21,3 @@ class LocalCluster(Cluster):
     def _start_workers(self, settings: Settings) -> None:
         for spec in place_workers(worker_names(settings.prefill, settings.decode), settings, self._gpus):
             self.supervisor.add(spec)
-
-    def _tend_workers(self) -> list[str]:
-        return []  # they are under the router's supervisor
-
-    def _stop_workers(self) -> None:
-        pass

@@ -28,6 +28,7 @@ class RoleSpec:
     name: str
     settings: Settings
     environment: Mapping[str, str] = field(default_factory=dict)
+    srun: tuple[str, ...] = ()  # if given, this command starts all the role's workers on another node
 
 
 def open_log(settings: Settings, name: str) -> contextlib.AbstractContextManager[IO[bytes] | None]:
@@ -52,10 +53,11 @@ class RoleProcess:
         self.pulsing = False
         self.bound: tuple[str, str] | None = None  # a router's URL and ZMQ address
         self.error: str | None = None
+        self._spec = spec
         self._partial_line = b""
         with open_log(spec.settings, spec.name) as log:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "twostroke.deploy.role", spec.name],
+                [*spec.srun, sys.executable, "-P", "-m", "twostroke.deploy.child", spec.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -67,9 +69,12 @@ class RoleProcess:
         self.pid = self._child.pid
         self._lifeline, self.reports = self._child.stdin, self._child.stdout
         os.set_blocking(self.reports.fileno(), False)
-        order = {"role": spec.role, "settings": changed_values(spec.settings) | {"worker_id": spec.name}}
-        with contextlib.suppress(BrokenPipeError):  # an early death shows in `exit_status`
-            self._lifeline.write(json.dumps(order).encode() + b"\n")
+        values = changed_values(spec.settings) | {"worker_id": spec.name}
+        self._tell(json.dumps({"role": spec.role, "whole_node": bool(spec.srun), "settings": values}))
+
+    def _tell(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # a death shows in `exit_status`
+            self._lifeline.write(line.encode() + b"\n")
 
     def read_reports(self) -> None:
         while not self.reports.closed and (data := self.reports.read(65536)) is not None:
@@ -95,7 +100,7 @@ class RoleProcess:
 
     def silent_for(self) -> float:
         """Seconds without a sign of life. Until it pulses, a process that is not stopped counts as alive."""
-        if not (self.pulsing and self.ready_at):
+        if not (self.pulsing and self.ready_at) and not self._spec.srun:
             with contextlib.suppress(psutil.Error):
                 if psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
                     self.heard_at = time.monotonic()
@@ -105,11 +110,18 @@ class RoleProcess:
         return self._child.poll()
 
     def terminate(self) -> None:
-        self._child.terminate()
+        if self._spec.settings.slurm:  # see child.py
+            self._tell("stop")
+        else:
+            self._child.terminate()
         self._child.send_signal(signal.SIGCONT)  # a stopped process would never see it
 
     def kill(self) -> None:
         """End the process and any ranks that it leaves."""
+        if self._spec.srun and self._child.poll() is None:
+            self._child.terminate()  # srun passes this on as SIGKILL; a SIGKILL of its own would leave the task running
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(0.5)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 

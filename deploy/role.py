@@ -1,22 +1,12 @@
-"""Runs one role in this process: by hand (`twostroke decode`), or as the child of a supervisor.
-
-A supervisor sends the settings on standard input, where no process list shows their secrets, and keeps that pipe open
-for as long as it lives. The child reports back on standard output.
-"""
+"""Runs one role in this process."""
 
 import dataclasses
 import importlib
-import json
 import logging
-import os
-import signal
-import sys
-import threading
 from typing import Literal
 
-from twostroke.cluster import addresses, status
-from twostroke.cluster.config import settings_from_mapping
-from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
+from twostroke.cluster import addresses
+from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 
 Role = Literal["router", "detokenizer", "prefill", "decode"]
@@ -55,30 +45,3 @@ def run_role(role: Role, settings: Settings) -> None:
     configure_logging(settings.worker_id or role, settings.log_level)
     settings = with_addresses(role, settings)
     importlib.import_module(ENTRY_POINTS[role]).run(settings)
-
-
-def _end_with_supervisor(lifeline: int) -> None:
-    """However the supervisor ends, its pipe closes. The group includes a worker's tensor-parallel ranks."""
-    while os.read(lifeline, 4096):
-        pass
-    os.killpg(0, signal.SIGKILL)
-
-
-def _run_as_child() -> None:
-    status.attach(os.dup(1))
-    os.dup2(2, 1)  # whatever a library prints belongs in the log
-    line = sys.stdin.readline()
-    if not line:
-        return
-    threading.Thread(target=_end_with_supervisor, args=(os.dup(0),), name="lifeline", daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    order = json.loads(line)
-    try:
-        run_role(order["role"], settings_from_mapping(order["settings"]))
-    except UserError as error:
-        status.report("failed", message=str(error))
-        sys.exit(USER_ERROR_STATUS)
-
-
-if __name__ == "__main__":
-    _run_as_child()

@@ -5,7 +5,7 @@ import logging
 import selectors
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -31,7 +31,8 @@ def restart_delay(failures: int, had_served: bool) -> float:
 @dataclass
 class _Slot:
     spec: RoleSpec
-    process: RoleProcess | None = None
+    process: RoleProcess | None
+    after_failure: Callable[[RoleSpec], RoleSpec] | None
     ever_ready: bool = False
     failures: int = 0
     start_at: float = 0.0
@@ -56,9 +57,10 @@ class Supervisor:
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
         self._thread.start()
 
-    def add(self, spec: RoleSpec) -> None:
+    def add(self, spec: RoleSpec, after_failure: Callable[[RoleSpec], RoleSpec] | None = None) -> None:
+        """Start a role. `after_failure` may change what is started in its place."""
         with self._changed:
-            self._slots[spec.name] = _Slot(spec, RoleProcess(spec))
+            self._slots[spec.name] = _Slot(spec, RoleProcess(spec), after_failure)
 
     def check(self) -> None:
         if self._failure:
@@ -76,6 +78,11 @@ class Supervisor:
         """Restart every role but the router, each only while all the others serve."""
         with self._changed:
             self._to_restart = [name for name, slot in self._slots.items() if slot.spec.role != "router"]
+
+    def restart_now(self) -> None:
+        with self._changed:
+            for slot in self._slots.values():
+                self._ask_to_end(slot, None)
 
     def stop(self, names: Collection[str] | None = None, grace: float | None = None) -> None:
         """SIGTERM these roles, or all, and wait. They are killed after `grace`, by default their time to drain."""
@@ -143,8 +150,10 @@ class Supervisor:
         if not punctual:
             process.heard_at = now
 
-        # The router holds every open stream, so it gets longer to come back.
-        patience = (settings.heartbeat_timeout + FROZEN_MARGIN) * (4 if slot.spec.role == "router" else 1)
+        # The router holds every open stream, and a node several workers, so these get longer to come back.
+        patience = (settings.heartbeat_timeout + FROZEN_MARGIN) * (
+            4 if slot.spec.role == "router" or slot.spec.srun else 1
+        )
         if (status := process.exit_status()) is not None:
             self._on_end(slot, process, describe_exit(status))
         elif slot.kill_at is not None:
@@ -187,12 +196,14 @@ class Supervisor:
         stable = process.ready_at is not None and now - process.ready_at > STABLE_AFTER
         slot.failures = 1 if stable else slot.failures + 1
         if not slot.ever_ready and process.error:
-            raise UserError(f"{name} cannot start: {process.error}")
+            raise UserError(process.error if slot.spec.srun else f"{name} cannot start: {process.error}")
         if not slot.ever_ready and slot.failures >= FIRST_START_TRIES:
             where = f"in {slot.spec.settings.log_dir}" if slot.spec.settings.log_dir else "above"
             raise UserError(f"{name} {how} while starting, {slot.failures} times in a row; its log is {where}")
         delay = restart_delay(slot.failures, had_served=process.ready_at is not None)
         slot.start_at = now + delay
+        if slot.after_failure:
+            slot.spec = slot.after_failure(slot.spec)
         reason = f"failed: {process.error}" if process.error else how
         log.warning("%s (pid %d) %s; restarting it%s", name, process.pid, reason, f" in {delay:g} s" if delay else "")
 

@@ -51,13 +51,72 @@ def is_running(process):
         return False
 
 
-class RunningCluster:
+class Server:
+    """The HTTP side of a deployment."""
+
+    def __init__(self, url, model_name, api_key=None):
+        self.url, self.model_name, self.api_key = url, str(model_name), api_key
+
+    def request(self, path, body=None, timeout=170):
+        """Returns (status, text). With a body it is a POST."""
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            response = _direct.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
+
+    def get(self, path):
+        """The JSON of a reply that must be a 200."""
+        return self.post(path, None)
+
+    def post(self, path, json_body):
+        status, text = self.request(path, json_body)
+        assert status == 200, f"{path}: {status} {text}"
+        return json.loads(text)
+
+    def healthy(self):
+        try:
+            return self.request("/health", timeout=10)[0] == 200
+        except OSError:
+            return False
+
+    def complete(self, prompt="Once upon a time", **parameters):
+        """A completion's text: greedy and 16 tokens long, unless told otherwise."""
+        usual = {"model": self.model_name, "prompt": prompt, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
+        return self.post("/v1/completions", usual | parameters)["choices"][0]["text"]
+
+    def client(self, **options):
+        import openai
+
+        usual = {"api_key": self.api_key or "none", "max_retries": 0, "timeout": 170}
+        return openai.OpenAI(base_url=f"{self.url}/v1", **usual | options)
+
+    def workers(self, role=None, state=None):
+        """Entries of /cluster."""
+        listed = self.get("/cluster")["workers"]
+        return [entry for entry in listed if role in (None, entry["role"]) and state in (None, entry["state"])]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of /metrics with this name and these labels."""
+        families = text_string_to_metric_families(self.request("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class RunningCluster(Server):
     """`process` is the launcher. `url` and `router` are set once the router has bound them."""
 
     def __init__(self, model, folder, env=None, command=TWOSTROKE, **settings):
         self.model, self.folder, self.env, self.command = str(model), Path(folder), os.environ | (env or {}), command
         self.settings = settings
-        self.url = self.router = None
+        api_key = settings.get("api_key") or self.env.get("TWOSTROKE_API_KEY")
+        super().__init__(None, settings.get("served_model_name") or model, api_key)
+        self.router = None
         self.extra_roles = []
         self.address_file = self.folder / "address.json"
         self.process = self._spawn("serve", {"port": 0, "address_file": self.address_file} | settings)
@@ -88,60 +147,6 @@ class RunningCluster:
     def log(self):
         """What every process has printed so far."""
         return (self.folder / "log").read_text(errors="replace")
-
-    def request(self, path, body=None, timeout=170):
-        """Returns (status, text). With a body it is a POST."""
-        headers = {"Content-Type": "application/json"}
-        if key := self.settings.get("api_key") or self.env.get("TWOSTROKE_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        data = None if body is None else json.dumps(body).encode()
-        try:
-            response = _direct.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            return response.status, response.read().decode()
-
-    def get(self, path):
-        """The JSON of a reply that must be a 200."""
-        return self.post(path, None)
-
-    def post(self, path, json_body):
-        status, text = self.request(path, json_body)
-        assert status == 200, f"{path}: {status} {text}"
-        return json.loads(text)
-
-    def healthy(self):
-        try:
-            return self.request("/health", timeout=10)[0] == 200
-        except OSError:
-            return False
-
-    def complete(self, prompt="Once upon a time", **parameters):
-        """A completion's text: greedy and 16 tokens long, unless told otherwise."""
-        usual = {"model": self.model_name, "prompt": prompt, "max_tokens": 16, "temperature": 0, "ignore_eos": True}
-        return self.post("/v1/completions", usual | parameters)["choices"][0]["text"]
-
-    @property
-    def model_name(self):
-        return self.settings.get("served_model_name") or self.model
-
-    def client(self, **options):
-        import openai
-
-        usual = {"api_key": self.settings.get("api_key") or "none", "max_retries": 0, "timeout": 170}
-        return openai.OpenAI(base_url=f"{self.url}/v1", **usual | options)
-
-    def workers(self, role=None, state=None):
-        """Entries of /cluster."""
-        listed = self.get("/cluster")["workers"]
-        return [entry for entry in listed if role in (None, entry["role"]) and state in (None, entry["state"])]
-
-    def metric(self, name, **labels):
-        """The sum of the samples of /metrics with this name and these labels."""
-        families = text_string_to_metric_families(self.request("/metrics")[1])
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def children(self):
         """Every process beneath the launcher, as psutil processes."""
