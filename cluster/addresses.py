@@ -52,6 +52,11 @@ def resolve_advertise(wanted: str) -> str:
     return str(min(matches, key=lambda address: address.version))
 
 
+def fits_any_host(advertise: str | None) -> bool:
+    """Whether --advertise is a subnet or an interface, which each host resolves to an address of its own."""
+    return advertise is not None and ("/" in advertise or advertise in psutil.net_if_addrs())
+
+
 def address_towards(host: str) -> str | None:
     """The address from which this host reaches `host`; None if that is loopback. No packet is sent."""
     for peer in _look_up(host):
