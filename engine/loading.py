@@ -1,5 +1,9 @@
 """From settings to a runner: picks the kernels, loads the weights and sizes the buffers."""
 
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
 import psutil
 import torch
 
@@ -7,6 +11,7 @@ from twostroke.cluster.checkpoint import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.engine.assembly import Assembly, assemble
+from twostroke.engine.parallel.ranks import ALONE, Ranks
 from twostroke.engine.plan import Limits
 from twostroke.engine.runner import Runner
 from twostroke.engine.state import slot_width
@@ -17,43 +22,83 @@ CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 4096
 CPU_POOL_SHARE = 0.125  # of the host's memory; a page costs nothing until it is first used
 
 
-def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Kernels:
-    on_gpu = settings.device == "cuda" or (
+def uses_gpu(settings: Settings) -> bool:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda was asked for, but torch finds no GPU")
+    return settings.device == "cuda" or (
         settings.device == "auto" and settings.kernels in ("auto", "gpu") and torch.cuda.is_available()
     )
-    if on_gpu and not torch.cuda.is_available():
-        raise UserError("--device cuda was asked for, but torch finds no GPU")
+
+
+def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Kernels:
+    on_gpu = uses_gpu(settings)
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
     torch.set_num_threads(1)  # the kernels bring their own threads, and torch's would spin against them
     if settings.kernels == "reference":
-        if on_gpu or settings.quantize:
-            raise UserError("--kernels reference runs on a CPU only, and without --quantize")
-        from twostroke.kernels.reference import ReferenceKernels
+        if on_gpu or settings.quantize or settings.draft_quantize:
+            raise UserError("--kernels reference runs on a CPU only, and without --quantize or --draft-quantize")
+        from twostroke.kernels.reference.grouped import ReferenceGroupedKernels
 
-        return ReferenceKernels()
-    from twostroke.kernels.cpu import CpuKernels
+        return ReferenceGroupedKernels()
+    if on_gpu or settings.kernels == "gpu":
+        if find_spec("triton") is None:
+            raise UserError("the gpu kernels need Triton: pip install 'twostroke[gpu]'")
+        if not on_gpu:
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+        from twostroke.engine.gpu_loading import make_gpu_kernels
 
-    return CpuKernels.for_checkpoint(stored, settings.activations, settings.kv_dtype, settings.threads)
+        return make_gpu_kernels(settings, stored, rank if on_gpu else None)
+    from twostroke.kernels.cpu.grouped import CpuGroupedKernels
+
+    return CpuGroupedKernels.for_checkpoint(stored, settings.activations, settings.kv_dtype, settings.threads)
 
 
-def count_pages(settings: Settings, kernels: Kernels, assembly: Assembly, tokens: int) -> int:
+def count_pages(settings: Settings, assembly: Assembly, tokens: int) -> int:
+    """The size of a pool in the host's memory."""
     if settings.kv_tokens is not None:
         return settings.kv_tokens // PAGE_TOKENS
     caches = assembly.model.make_caches(1) + (assembly.draft.make_caches(1) if assembly.draft else [])
     page_bytes = sum(cache.nbytes for cache in caches)
-    affordable = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // page_bytes
+    affordable = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.tp // page_bytes
     return min(affordable, settings.max_running * (tokens // PAGE_TOKENS + 2))
 
 
-def load_runner(settings: Settings, rank: int = 0) -> Runner:
+def load_runner(settings: Settings) -> Runner:
+    if settings.tp == 1:
+        return load_rank(settings)
+    from twostroke.engine.parallel.leader import start
+
+    return start(settings)
+
+
+def load_rank(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | None = None) -> Runner:
+    """One rank's share of a worker, on `kernels` or else on those that the settings name."""
     checkpoint = Checkpoint.open(settings.model, weights=settings.load_format != "dummy")
-    kernels = make_kernels(settings, checkpoint, rank)
+    kernels = kernels or make_kernels(settings, checkpoint, ranks.rank)
+    try:
+        return _load(settings, checkpoint, kernels, ranks)
+    except torch.OutOfMemoryError as error:
+        if kernels.device.type == "cpu":
+            raise
+        cause = ". ".join(str(error).split(". ")[1:3])  # what was asked for, and what the GPU has
+        raise UserError(
+            f"too little GPU memory to load {settings.model} ({cause}). "
+            "Raise --tp, lower --step-tokens, free the GPU, or on one GPU use --prefill 0"
+        ) from None
+
+
+def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Runner:
+    on_cpu = kernels.device.type == "cpu"
     tokens = checkpoint.max_model_len(settings.max_model_len)
     schedule = settings.draft_schedule
     drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
-    step_tokens = settings.step_tokens or (CPU_STEP_TOKENS if kernels.device.type == "cpu" else GPU_STEP_TOKENS)
-    rows = max(step_tokens, drafts + 1)
-    positions = slot_width(Limits(settings.max_running, rows, tokens, drafts, pages=0))
-    assembly = assemble(settings, checkpoint, kernels, positions)
-    limits = Limits(settings.max_running, rows, tokens, drafts, count_pages(settings, kernels, assembly, tokens))
-    return Runner(kernels, assembly.model, assembly.draft, limits, assembly.identity)
+    step_tokens = settings.step_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
+    limits = Limits(settings.max_running, max(step_tokens, drafts + 1), tokens, drafts, pages=0)
+    assembly = assemble(settings, checkpoint, kernels, slot_width(limits), ranks)
+    limits = replace(limits, drafts=min(drafts, assembly.most_drafts))
+    if on_cpu:
+        limits = replace(limits, pages=ranks.least(count_pages(settings, assembly, tokens)))
+        return Runner(kernels, assembly.model, assembly.draft, limits, assembly.identity)
+    from twostroke.engine.gpu_loading import start_on_gpu
+
+    return start_on_gpu(settings, kernels, assembly, limits, ranks)

@@ -1,0 +1,131 @@
+"""Rotary positions, fused with the write to the KV cache.
+
+A page is [2 * kv heads, PAGE_TOKENS, size], keys before values; under latent attention, [PAGE_TOKENS, rank + rotated].
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from twostroke.kernels.gpu.device import Device
+from twostroke.kernels.gpu.launching import await_inputs
+from twostroke.kernels.gpu.layout import PAGE_TOKENS
+from twostroke.kernels.gpu.rowwise import BLOCK
+from twostroke.kernels.grouped import LatentHeads
+from twostroke.kernels.interface import Heads, Norm, Rows
+
+
+@triton.jit
+def gains(query_gain, key_gain, column, inside, is_query, is_key):
+    """The norm's weights for each head of a block; ones for a head that has no norm."""
+    gain = tl.full((is_query.shape[0], column.shape[1]), 1.0, tl.float32)
+    if query_gain is not None:
+        gain = tl.where(is_query, tl.load(query_gain + column, inside, other=0.0), gain)
+    if key_gain is not None:
+        gain = tl.where(is_key, tl.load(key_gain + column, inside, other=0.0), gain)
+    return gain
+
+
+@triton.jit(do_not_specialize=["positions", "cells", "rows"])
+def rope_kernel(
+    qkv, qkv_stride, positions, cells, angles, angles_stride, query_gain, query_eps, key_gain, key_eps, cache, rows,
+    QUERIES: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    HEADS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """A program takes HEADS heads of any kind, each in three parts: the two halves that rotate, and the rest."""
+    if EARLY:
+        await_inputs()
+    item = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
+    row, head = item // (QUERIES + 2 * KV), item % (QUERIES + 2 * KV)
+    is_query, turns = head < QUERIES, head < QUERIES + KV
+    is_key = turns & (head >= QUERIES)
+    position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
+    cell = tl.load(cells + row, row < rows, other=-1).to(tl.int64)
+    wanted = (row < rows) & (is_query | (cell >= 0))
+
+    pair, tail = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
+    in_pairs, in_tail = wanted & (pair < HALF), wanted & (tail < SIZE)
+    source = qkv + row.to(tl.int64) * qkv_stride + head * SIZE
+    first = tl.load(source + pair, in_pairs, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF + pair, in_pairs, other=0.0).to(tl.float32)
+    rest = tl.load(source + tail, in_tail, other=0.0).to(tl.float32)
+    cos = tl.load(angles + position * angles_stride + pair, in_pairs & turns, other=1.0)
+    sin = tl.load(angles + position * angles_stride + HALF + pair, in_pairs & turns, other=0.0)
+
+    if query_gain is not None or key_gain is not None:
+        mean = (tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1))[:, None] / SIZE
+        scale = tl.full((HEADS, 1), 1.0, tl.float32)
+        if query_gain is not None:
+            scale = tl.where(is_query, tl.rsqrt(mean + query_eps), scale)
+        if key_gain is not None:
+            scale = tl.where(is_key, tl.rsqrt(mean + key_eps), scale)
+        first *= scale * gains(query_gain, key_gain, pair, pair < HALF, is_query, is_key)
+        second *= scale * gains(query_gain, key_gain, HALF + pair, pair < HALF, is_query, is_key)
+        rest *= scale * gains(query_gain, key_gain, tail, tail < SIZE, is_query, is_key)
+    first, second = first * cos - second * sin, second * cos + first * sin
+
+    tl.debug_barrier()  # the queries change in place, and the compiler may have several threads load one value
+    tl.store(source + pair, first, in_pairs & is_query)
+    tl.store(source + HALF + pair, second, in_pairs & is_query)
+    tl.store(source + tail, rest, in_tail & is_query)
+    if KV > 0:
+        is_cached = head >= QUERIES
+        target = cache + ((cell // PAGE_TOKENS * (2 * KV) + head - QUERIES) * PAGE_TOKENS + cell % PAGE_TOKENS) * SIZE
+        tl.store(target + pair, first, in_pairs & is_cached)
+        tl.store(target + HALF + pair, second, in_pairs & is_cached)
+        tl.store(target + tail, rest, in_tail & is_cached)
+
+
+@triton.jit(do_not_specialize=["positions", "cells", "rows"])
+def latent_kernel(
+    kv, kv_stride, positions, cells, angles, angles_stride, gain, eps, cache, rows,
+    RANK: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    if EARLY:
+        await_inputs()
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
+    cell = tl.load(cells + row, row < rows, other=-1).to(tl.int64)
+    column, pair = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PAIRS)[None, :]
+    in_rank, in_pairs = (cell >= 0) & (column < RANK), (cell >= 0) & (pair < HALF)
+    source, target = kv + row * kv_stride, cache + cell * (RANK + 2 * HALF)
+
+    latent = tl.load(source + column, in_rank, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(latent * latent, 1) / RANK + eps)[:, None]
+    tl.store(target + column, latent * scale * tl.load(gain + column, column < RANK), in_rank)
+
+    first = tl.load(source + RANK + pair, in_pairs).to(tl.float32)
+    second = tl.load(source + RANK + HALF + pair, in_pairs).to(tl.float32)
+    cos = tl.load(angles + position * angles_stride + pair, in_pairs)
+    sin = tl.load(angles + position * angles_stride + HALF + pair, in_pairs)
+    tl.store(target + RANK + pair, first * cos - second * sin, in_pairs)
+    tl.store(target + RANK + HALF + pair, second * cos + first * sin, in_pairs)
+
+
+def _gain(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))
+
+
+def rope_write(device: Device, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
+    rotated = heads.rope.shape[1]
+    block = max(BLOCK // triton.next_power_of_2(heads.size), 1)
+    device.launch(
+        rope_kernel, (triton.cdiv(len(rows) * (heads.queries + 2 * heads.kv), block),),
+        qkv, qkv.stride(0), rows.positions, rows.cells, heads.rope, heads.rope.stride(0),
+        *_gain(heads.query_norm), *_gain(heads.key_norm), cache, len(rows),
+        QUERIES=heads.queries, KV=heads.kv, SIZE=heads.size, HALF=rotated // 2, HEADS=block,
+        PAIRS=triton.next_power_of_2(max(rotated // 2, 1)), REST=triton.next_power_of_2(max(heads.size - rotated, 1)),
+    )  # fmt: skip
+
+
+def latent_write(device: Device, kv: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor) -> None:
+    rope_write(device, rotary, rows, Heads(heads.queries, 0, heads.rotated, heads.scale, heads.rope), cache)
+    columns = triton.next_power_of_2(heads.rank)
+    block = max(BLOCK // columns, 1)
+    device.launch(
+        latent_kernel, (triton.cdiv(len(rows), block),),
+        kv, kv.stride(0), rows.positions, rows.cells, heads.rope, heads.rope.stride(0), *_gain(heads.norm), cache,
+        len(rows), RANK=heads.rank, HALF=heads.rotated // 2, ROWS=block, COLUMNS=columns,
+        PAIRS=triton.next_power_of_2(heads.rotated // 2),
+    )  # fmt: skip

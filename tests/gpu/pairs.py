@@ -1,0 +1,89 @@
+"""Runs one operation on the gpu kernels and on the reference, from the same values."""
+
+import dataclasses
+import os
+
+import torch
+
+from twostroke.kernels import interface as k
+from twostroke.kernels.gpu import GpuKernels
+from twostroke.kernels.gpu.device import Cuda, Interpreter
+from twostroke.kernels.interface import PAGE_TOKENS, Rows, Slots
+from twostroke.kernels.reference.grouped import ReferenceGroupedKernels
+
+ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+UNTOUCHED = 7.0
+
+
+def make_kernels(dtype, reproducible=False):
+    return GpuKernels(Cuda() if ON_GPU else Interpreter(), dtype, reproducible)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class Pair:
+    def __init__(self, kernels):
+        self.gpu, self.reference = kernels, ReferenceGroupedKernels()
+        self.dtype, self.device = kernels.dtype, kernels.device
+
+    def random(self, *shape, scale=1.0):
+        """float32 values that the precision under test holds exactly."""
+        return (torch.randn(shape) * scale).to(self.dtype).float()
+
+    def move(self, value):
+        """A copy on the device, of a tensor or of a dataclass that holds some."""
+        if dataclasses.is_dataclass(value):
+            moved = {field.name: self.move(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            return type(value)(**moved)
+        return value.to(self.device, copy=True) if isinstance(value, torch.Tensor) else value
+
+    def framed(self, values, dtype=None, margin=16):
+        """The values as activations, inside a larger buffer whose rest `check` expects to be untouched."""
+        rows, width = values.shape
+        frame = torch.full((rows + 2, width + 2 * margin), UNTOUCHED, dtype=dtype or self.dtype, device=self.device)
+        return frame[1:-1, margin:-margin].copy_(values)
+
+    def poisoned(self, rows, width, dtype=None):
+        return self.framed(torch.full((rows, width), torch.nan), dtype)
+
+    def check(self, actual, expected):
+        tolerance = TOLERANCES[self.dtype]
+        torch.testing.assert_close(actual.float().cpu(), expected, rtol=tolerance, atol=tolerance)
+        if actual._base is not None and actual._base.dim() == 2:
+            frame = actual._base.clone()
+            frame.as_strided(actual.shape, actual.stride(), actual.storage_offset()).fill_(UNTOUCHED)
+            assert (frame == UNTOUCHED).all(), "the kernel wrote outside its output"
+
+    def cache_from(self, cache):
+        """The reference's KV in the layout of the gpu kernels."""
+        cache = cache if cache.dim() == 3 else cache.permute(0, 1, 3, 2, 4).flatten(1, 2)
+        return cache.to(self.device, self.dtype, copy=True).contiguous()
+
+
+def ragged(runs, padding_rows=0, padding_requests=0, ahead=0):
+    """Rows for (tokens before, new tokens) of each request, over shuffled pages; and how many pages that takes."""
+    width = -(-max(before + new + ahead for before, new in runs) // PAGE_TOKENS)
+    count = len(runs) + 1
+    pages = (torch.randperm(count * width) + 1).int().view(count, width)
+    tokens = torch.randint(1000, (count, width * PAGE_TOKENS), dtype=torch.int32)
+    state = Slots(torch.zeros(count, k.FIELDS, dtype=torch.int32), tokens, pages)
+    slots, positions, starts = [], [], [0]
+    for slot, (before, new) in zip(torch.randperm(len(runs)).tolist(), runs, strict=True):
+        state.fields[slot, k.LENGTH] = before
+        slots += [slot] * new
+        positions += range(before, before + new)
+        starts.append(len(slots))
+    slots, positions = ints(slots + [len(runs)] * padding_rows), ints(positions + [0] * padding_rows)
+    cells = pages[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    cells[starts[-1] :] = -1
+    starts, longest = ints(starts + starts[-1:] * padding_requests), max(new for _, new in runs)
+    rows = Rows(state, slots, starts, longest, positions, positions + ahead, tokens[slots, positions], cells)
+    return rows, count * width + 1
+
+
+def rope_table(positions, rotated):
+    angles = torch.arange(positions)[:, None] * 1e4 ** -(torch.arange(0, rotated, 2) / rotated)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
