@@ -7,7 +7,7 @@ from pathlib import Path
 from twostroke.cluster.checkpoint import read_json
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.golden_file import load_rows
-from twostroke.cluster.golden_row import UNNAMED_DRAFT, Curve, Row, list_cells, model_key, on_off
+from twostroke.cluster.golden_row import UNNAMED_DRAFT, Curve, Row, draft_key, list_cells, model_key, on_off
 from twostroke.cluster.settings import Settings
 
 
@@ -79,18 +79,18 @@ def draft_names(draft: str) -> list[str]:
     config = read_json(folder / "config.json") if folder.is_dir() else {}
     described = f"{folder.name} {config.get('architectures')} {config.get('speculators_model_type')}".casefold()
     kind = next((kind for kind in ("eagle3", "dspark", "dflash") if kind in described), "mtp")
-    return [model_key(draft), kind]
+    return [draft_key(model_key(draft)), kind]
 
 
 def _select(table: list[Row], settings: Settings, *, required: bool) -> Golden:
     model = settings.golden_model or settings.model
     candidates = _rows_of(table, model)
-    drafts = sorted({row.draft.casefold() for row in candidates})
-    wanted = [settings.golden_draft.casefold()] if settings.golden_draft else draft_names(settings.draft)
+    drafts = sorted({draft_key(row.draft) for row in candidates})
+    wanted = [draft_key(settings.golden_draft)] if settings.golden_draft else draft_names(settings.draft)
     draft = next((name for name in (*wanted, UNNAMED_DRAFT) if wanted and name in drafts), None)
     if draft is None and settings.golden_model and not settings.golden_draft and len(drafts) == 1:
         draft = drafts[0]  # a borrowed row stands in for whatever draft runs here
-    rows = {row.thinking: row for row in candidates if row.draft.casefold() == draft}
+    rows = {row.thinking: row for row in candidates if draft_key(row.draft) == draft}
 
     # InferenceX's own default is thinking on.
     thinking = True in rows if settings.thinking is None else settings.thinking == "on"

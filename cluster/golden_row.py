@@ -1,6 +1,7 @@
 """One measured acceptance curve, and what a table of them looks like when printed."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ class Row:
 
     @property
     def key(self) -> tuple[str, str, bool]:
-        return model_key(self.model), self.draft.casefold(), self.thinking
+        return model_key(self.model), draft_key(self.draft), self.thinking
 
     @property
     def name(self) -> str:
@@ -42,6 +43,10 @@ def model_key(model: str) -> str:
     if cached := re.search(r"models--.+?--([^/]+)/snapshots/", model):
         return cached[1].casefold()
     return model.strip().rstrip("/").rsplit("/", 1)[-1].casefold()
+
+
+def draft_key(draft: str) -> str:
+    return unicodedata.normalize("NFKC", draft).casefold().strip(" .")
 
 
 def list_cells(rows: Iterable[Row]) -> str:

@@ -116,6 +116,7 @@ def test_the_prior_is_that_of_the_model_and_its_draft(table, tmp_path, model):
         ("3: 2.0", "'1': 2.0", "repeats the key|twice"),
         ("3: 2.0", "3: 2,5", "must be a number"),
         ("my-head", "MTP", "two rows"),
+        ("my-head", "ｍｔｐ.", "two rows"),
         ("version: 1", "version: 2", "reads version 1"),
         ("temperature", "temprature", "did you mean temperature"),
         ("thinking: on, ", "", "row 2 has no thinking"),
