@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -95,9 +96,8 @@ class NcclGroup:
     """Moves payloads from GPU to GPU, beside the compute stream. Only the link's thread waits for them."""
 
     def __init__(self, store: MirroredStore, rank: int, device: torch.device, timeout: float) -> None:
-        # By default an NCCL error ends the process. 2 only aborts the communicator, and the link is formed again.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+        # By default a watchdog thread ends the process on an NCCL error. This way there is none, and `wait` raises.
+        os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
         torch.cuda.set_device(device)
         self._store = store
         self._device = device
@@ -149,3 +149,11 @@ def gpu_identity(device: torch.device) -> str:
     if device.type != "cuda" or not dist.is_nccl_available():
         return ""
     return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def confine_nccl(host: str) -> None:
+    """Left to itself, NCCL listens on the first interface that is not loopback. It reads this at its first use."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in entries):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+            os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in host else "AF_INET")

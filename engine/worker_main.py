@@ -4,17 +4,22 @@ import dataclasses
 import logging
 import os
 import sys
-import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 from twostroke.cluster.checkpoint import Checkpoint
 from twostroke.cluster.fingerprint import text_fingerprint
+from twostroke.cluster.link_group import confine_nccl
 from twostroke.cluster.messages import Fingerprint, Role
 from twostroke.cluster.settings import PAGE_TOKENS, Settings
 from twostroke.cluster.transfer import Links
 from twostroke.cluster.work import Outbox, Work
 from twostroke.engine.engine import Engine
 from twostroke.engine.plan import Identity
+
+if TYPE_CHECKING:
+    from twostroke.cluster.member import MemberLoop
+    from twostroke.engine.parallel.leader import Leader
 
 
 def run_worker(
@@ -24,13 +29,13 @@ def run_worker(
     build_work: Callable[[Engine, Links, Outbox], Work],
 ) -> None:
     # Imported here, so that the rest of engine/ imports without pyzmq and pydantic.
-    from twostroke.cluster.link import LinkEnd
     from twostroke.cluster.member import MemberLoop
 
     loop = MemberLoop(settings, role)
+    confine_nccl(loop.network.host)
     engine = build_engine(settings)
     try:
-        links = LinkEnd(settings, loop.network, engine.device, engine.payload_bytes, loop.wake)
+        links = _open_links(settings, engine, loop)
         identity, pages = engine.runner.identity, engine.gauges().pages_total
         if settings.prefix_cache_tokens is not None:
             pages = min(pages, settings.prefix_cache_tokens // PAGE_TOKENS)
@@ -43,11 +48,18 @@ def run_worker(
         loop.run(build_work(engine, links, loop), join)
     finally:
         engine.close()
-    if any(thread.name.startswith("link") for thread in threading.enumerate()):
-        # Nothing wakes a thread that waits inside Gloo, and one that returns while Python shuts down aborts it.
-        logging.shutdown()
-        sys.stderr.flush()
-        os._exit(0)
+    # Nothing wakes a link's thread that waits inside Gloo, and one that returns while Python shuts down aborts it.
+    logging.shutdown()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _open_links(settings: Settings, engine: Engine, loop: "MemberLoop") -> Links:
+    from twostroke.cluster.link import LinkEnd
+
+    if settings.tp > 1:
+        return cast("Leader", engine.runner).open_links(settings, loop.network, loop.wake)
+    return LinkEnd(settings, loop.network, engine.device, engine.payload_bytes, loop.wake)
 
 
 def _fingerprint(settings: Settings, role: Role, identity: Identity) -> Fingerprint:

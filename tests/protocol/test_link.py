@@ -3,6 +3,7 @@
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 import zmq
@@ -52,8 +53,6 @@ def test_parcels_cross_intact(settings):
 
 
 def has_ipv6():
-    import psutil
-
     return any(entry.address == "::1" for entries in psutil.net_if_addrs().values() for entry in entries)
 
 
@@ -106,9 +105,9 @@ def test_a_payload_of_another_size_is_refused_before_it_is_received():
 
 def test_an_announcement_with_no_payload_times_out_and_leaves_no_thread():
     receiver = open_end(transfer_timeout=0.2)
-    with receiver.network.connect(receiver.network.socket(zmq.PUSH), receiver.address) as socket:
-        with receiver.network.socket(zmq.PULL) as mute:
-            address = receiver.network.bind(mute)
-            send(socket, [Pages("link", address, 0, "r", 0, 0, 1, PAGE_BYTES)])
-            assert collect(receiver) == [Broken(("r", 0))]
+    network = receiver.network
+    with network.connect(network.socket(zmq.PUSH), receiver.address) as socket, network.socket(zmq.PULL) as mute:
+        address = network.bind(mute)
+        send(socket, [Pages("link", address, 0, "r", 0, 0, 1, PAGE_BYTES)])
+        assert collect(receiver) == [Broken(("r", 0))]
     wait_for(lambda: all(address not in thread.name for thread in threading.enumerate()), "the link's thread to end")
