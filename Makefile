@@ -35,11 +35,11 @@ chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
 
 test-ray: $(VENV)/.installed-test ## Run `ray up` on hosts made of network namespaces (root, Debian)
 	scripts/apt-install.sh iproute2 openssh-client openssh-server rsync
-	$(BIN)/python -m pytest -m hosts tests/hosts/test_ray.py $(ARGS)
+	tests/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/hosts/test_ray.py $(ARGS)
 
 test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network namespaces (root, Debian)
 	scripts/apt-install.sh iproute2 munge slurm-wlm
-	$(BIN)/python -m pytest -m hosts tests/hosts/test_slurm.py $(ARGS)
+	tests/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/hosts/test_slurm.py $(ARGS)
 
 # These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs torch, triton and pytest.
 test-gpu: tree ## Test the kernels and the engine on a GPU

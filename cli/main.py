@@ -1,6 +1,7 @@
 """The `twostroke` command."""
 
 import importlib.metadata
+import io
 import sys
 from typing import Annotated
 
@@ -40,6 +41,8 @@ for role in roles.DESCRIPTIONS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of some name
     try:
         app(prog_name="twostroke")
     except UserError as error:

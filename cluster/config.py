@@ -1,5 +1,6 @@
 """Builds `Settings` from what users give: flags, then the environment, then a config file."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -10,13 +11,13 @@ from typing import Any, get_args, get_origin
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings, choices_of, flag_name
+from twostroke.cluster.values import check_version, switch
 
 CONFIG_VERSION = 1
 MIN_SECRET_LENGTH = 16
 ENVIRONMENT = {"api_key": "TWOSTROKE_API_KEY", "secret": "TWOSTROKE_SECRET"}
 FIELDS = {setting.name: setting for setting in dataclasses.fields(Settings)}
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _WHOLE_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}|[0-9]{1,3}(?:[,_ ][0-9]{3}){1,5})")
 _KEYWORDS = {
     "draft": ("auto", "none", "lookup", "mtp"),
@@ -46,9 +47,8 @@ def read_config(path: files.AnyPath) -> dict[str, Any]:
     """A config file's entries under normal keys, without its version."""
     document = files.read_yaml(path, numbers=False)
     entries = files.normal_mapping({} if document is None else document, str(path))
-    version = entries.pop("version", CONFIG_VERSION)
-    if str(version).strip() not in (str(CONFIG_VERSION), f"{CONFIG_VERSION}.0"):
-        raise UserError(f"{path} has version {str(version)[:20]}, but this release reads version {CONFIG_VERSION}")
+    check_version(entries, CONFIG_VERSION, str(path))
+    entries.pop("version", None)
     return entries
 
 
@@ -96,15 +96,14 @@ def _convert(name: str, raw: Any) -> Any:
     if choices := choices_of(annotation):
         if word == "none" and type(None) in kinds:
             return None
-        if "on" in choices and word in _BOOLEANS:
-            return "on" if _BOOLEANS[word] else "off"
+        if "on" in choices:
+            with contextlib.suppress(UserError):
+                return "on" if switch(word, name) else "off"
         if word not in choices:
             raise ValueError("one of " + ", ".join(choices))
         return word
     if bool in kinds:
-        if word not in _BOOLEANS:
-            raise ValueError("true or false")
-        return _BOOLEANS[word]
+        return switch(word, name)
     if int in kinds:
         return None if word == "auto" and type(None) in kinds else _whole_number(text)
     if float in kinds:

@@ -78,7 +78,7 @@ class Settings:
         None, NETWORK, "The router's address for workers, tcp://HOST:PORT or ipc://PATH. Port 0 binds a free one."
     )
     advertise: str | None = flag(None, NETWORK, "This host's address, interface or subnet, as other hosts reach it.")
-    port_range: str | None = flag(None, NETWORK, "Ports that sockets between workers may bind, such as 29000-29099.")
+    port_range: str | None = flag(None, NETWORK, "Ports that the roles' ZMQ sockets may bind, such as 29000-29099.")
     secret_file: str | None = flag(None, NETWORK, "A file with the cluster secret. Or set $TWOSTROKE_SECRET.")
     secret: str | None = flag(None, NETWORK, "The cluster secret itself, which is never a flag.", secret=True)
     address_file: str | None = flag(None, NETWORK, "A file where the router writes the addresses it has bound.")

@@ -90,6 +90,23 @@ def _load(text: str, max_depth: int, numbers: bool) -> Any:
     return documents[0] if documents else None
 
 
+def _load_with_tabs(text: str, max_depth: int, numbers: bool) -> Any:
+    """Editors insert tabs where YAML allows none. Read them if their width makes no difference."""
+    readings, errors = [], []
+    for width in (2, 4, 8):
+        lines = (line.expandtabs(width) if line.lstrip(" ").startswith("\t") else line for line in text.split("\n"))
+        try:
+            readings.append(_load("\n".join(lines).replace("\t", " "), max_depth, numbers))
+        except yaml.MarkedYAMLError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(reading != readings[0] for reading in readings):
+        number = text.count("\n", 0, text.index("\t")) + 1
+        raise ValueError(f"tabs, first in line {number}, leave its indentation unclear; use spaces")
+    return readings[0]
+
+
 def parse_yaml(text: str, source: str, max_depth: int, numbers: bool) -> Any:
     text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
@@ -98,7 +115,7 @@ def parse_yaml(text: str, source: str, max_depth: int, numbers: bool) -> Any:
         except yaml.scanner.ScannerError:
             if "\t" not in text:
                 raise
-            return _load(text.expandtabs(8), max_depth, numbers)  # editors insert tabs where YAML allows none
+            return _load_with_tabs(text, max_depth, numbers)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise UserError(f"{source}{line} is not valid YAML: {error.problem}") from None

@@ -81,6 +81,7 @@ def test_yaml_scalars_read_as_written(write):
     "text",
     [
         "a:\n\tb: 1\n",
+        "a:\n  <<: {b: 0}\n\tb: 1\n",
         '{\n\t"a": {"b": 1}\n}',
         "---\na: {b: 1}\n---\n",
         "a:\n  <<: {b: 0}\n  b: 1\t# note\n",
@@ -96,6 +97,7 @@ def test_ordinary_forms_of_yaml(write, text):
     [
         ("a: 1\nb: 2\na: 3", "line 3 repeats the key 'a'"),
         ("a: [1\nb: 2", "line 2, is not valid YAML"),
+        ("a:\n  b:\n\tc: 1", "tabs, first in line 3, leave its indentation unclear"),
         ("a: 1\n---\nb: 2", "more than one document"),
         ("a: &x [*x]", "contains it"),
         ("a: !!python/name:os.getcwd", "not valid YAML"),
