@@ -1,11 +1,15 @@
 """The collectives between one worker's ranks."""
 
+import os
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from twostroke.cluster.settings import Settings
 from twostroke.kernels.interface import Kernels
 
 
@@ -62,3 +66,29 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def meet(settings: Settings, rank: int, place: str, on_gpu: bool) -> Ranks:
+    """Form groups of the worker's own, through a file at `place` that is not needed afterwards."""
+    store, timeout = dist.FileStore(place, -1), timedelta(seconds=settings.start_timeout)
+    store.set_timeout(timeout)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout, options._threads = timeout, 1
+    host = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, settings.tp, options)  # type: ignore[call-overload]
+    gpus = _meet_on_gpus(dist.PrefixStore("gpus", store), rank, settings.tp, timeout) if on_gpu else None
+    ranks = Ranks(rank, settings.tp, host, gpus, ordered=settings.reproducible or not on_gpu)
+    ranks.collect(rank)  # once this returns, every rank has done with the file
+    return ranks
+
+
+def _meet_on_gpus(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")  # it polls the store
+    torch.cuda.set_device(rank)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+    # NCCL connects at its first collective, which must not be one that a CUDA graph is capturing.
+    group.allreduce([torch.zeros(1, device=torch.device("cuda", rank))]).wait()
+    torch.cuda.synchronize()
+    return group
