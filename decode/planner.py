@@ -39,23 +39,30 @@ class Planner:
         self._records: dict[tuple[bool | None, bool], HeadRecord] = {}
         self._until_probe = PROBE_EVERY
         self._turn = 0
+        self._all_planned = True  # requests with their own lengths are measuring the planner, and must not teach it
 
     def choose(self, batch: Sequence[Request], prompt_rows: int) -> list[Choice]:
-        lengths = [request.params.draft_length for request in batch]
-        free = [request for request, length in zip(batch, lengths, strict=True) if length is None]
-        fixed_rows = sum(max(length, 0) for length in lengths if length)
-        planned = iter(self._choose(free, len(batch), prompt_rows + fixed_rows) if free else ())
-        return [
-            next(planned) if length is None else self._fixed(request, max(length, 0))
-            for request, length in zip(batch, lengths, strict=True)
-        ]
+        free = [request for request in batch if request.params.draft_length is None]
+        self._all_planned = len(free) == len(batch)
+        if self._all_planned:
+            return self._choose(free, len(batch), prompt_rows)
+        fixed = {
+            request: self._fixed(request, max(request.params.draft_length, 0))
+            for request in batch
+            if request.params.draft_length is not None
+        }
+        other_rows = prompt_rows + sum(choice.length for choice in fixed.values())
+        planned = iter(self._choose(free, len(batch), other_rows) if free else ())
+        return [fixed.get(request) or next(planned) for request in batch]
 
     def observe(self, request: Request, choice: Choice, run: list[int]) -> None:
         accepted = len(run) - 1
-        if choice.in_step:
+        if choice.in_step and request.params.draft_length is None:
             self._learn(request, [depth < accepted for depth in range(min(accepted + 1, choice.length))])
 
     def timed(self, choices: Sequence[Choice], seconds: float) -> None:
+        if not self._all_planned:
+            return
         rows = len(choices) + sum(choice.length for choice in choices)
         drafted = [choice.length for choice in choices if choice.in_step]
         drafting = sum(self._costs.drafting(len(drafted), depth) for depth in range(max(drafted, default=0)))

@@ -73,6 +73,17 @@ def test_preempted_requests_finish_with_their_text(engines, expected, overlap, r
     assert engine.counters.preemptions > 0
 
 
+@pytest.mark.parametrize("length", [4, "auto"])
+def test_a_request_can_fix_its_own_length(engines, expected, length):
+    tokens, params = REQUESTS[2]
+    own = [(tokens, replace(params, draft_length=drafts)) for drafts in (0, 2, 99, None)]
+    engine = engines("head", length)
+    answers = run(engine, own)
+    assert texts(answers) == [expected[2]] * 4
+    used = [{output.drafted for output in answer.outputs[1:]} for answer in answers]
+    assert used[:3] == [{0}, {2}, {engine.policy.longest}]
+
+
 def test_a_reservation_can_be_finished_here_after_part_of_a_transfer(engines, expected):
     decode, prefill = engines("head", 3), engines("head", 3, step_tokens=40)
     decode.reserve(0, *REQUESTS[5])
