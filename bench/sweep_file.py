@@ -85,7 +85,7 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str)
     if settings.draft.startswith((".", "/")) and not Path(settings.draft).is_dir():
         raise UserError(f"draft folder {settings.draft} does not exist")
 
-    bench = {}
+    bench: dict[str, Any] = {}
     for section in (shared.get("bench"), own.get("bench")):
         bench |= files.normal_mapping(section or {}, f"{source}: bench")
     if "max_concurrency" in bench:

@@ -171,7 +171,8 @@ def _paragraphs() -> list[str]:
 
 def _passage(start: int, tokens: int) -> str:
     paragraphs, size = _paragraphs(), int(tokens * CHARS_PER_TOKEN)
-    taken, length = [], 0
+    taken: list[str] = []
+    length = 0
     while length <= size:
         taken.append(paragraphs[(start + len(taken)) % len(paragraphs)])
         length += len(taken[-1]) + 2
