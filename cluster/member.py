@@ -1,11 +1,13 @@
 """The main loop of a worker or detokenizer: it joins the router, feeds a state machine, and leaves on SIGTERM."""
 
 import contextlib
+import gc
 import logging
 import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -96,6 +98,8 @@ class MemberLoop:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.set_wakeup_fd(self._wake_writer.fileno(), warn_on_full_buffer=False)
         self._turned_at = self._started_at = time.monotonic()
+        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of some stream
+        sys.setswitchinterval(0.001)  # a link's thread needs the GIL several times for each hand-off
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
         while not self._may_exit(work):
             self._keep_in_touch(join)
@@ -176,9 +180,15 @@ class MemberLoop:
             self._for_router.clear()
         while self._for_detokenizers:
             address, batch = self._for_detokenizers.popitem()
-            if address not in self._detokenizers:
-                self._detokenizers[address] = self.network.connect(self.network.socket(zmq.PUSH), address)
-            send(self._detokenizers[address], batch)
+            send(self._detokenizers.get(address) or self._connect_detokenizer(address), batch)
+
+    def _connect_detokenizer(self, address: str) -> Socket:
+        connection = self._detokenizers[address] = self.network.socket(zmq.PUSH)
+        try:
+            self.network.connect(connection, address)
+        except UserError as error:  # another member's mistake is no reason to end this one
+            log.error("cannot reach a detokenizer: %s", error)
+        return connection
 
     def _on_sigterm(self, *_: object) -> None:
         self._leaving_since = self._leaving_since or time.monotonic()

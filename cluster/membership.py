@@ -60,6 +60,11 @@ class Roster:
             if differences := _differences(member.join.fingerprint.advisory, other.advisory, name):
                 log.warning("%s may give other text than its peers: %s", member.id, differences)
                 break
+        for other in self.members.values():
+            if _on_loopback(other) != _on_loopback(member):
+                hidden, remote = (member, other) if _on_loopback(member) else (other, member)
+                log.warning("%s listens on loopback, where %s may not reach it: set --advertise", hidden.id, remote.id)
+                break
         for address in member.join.addresses:
             self._gone.pop(address, None)
         self.members[member.id] = member
@@ -86,6 +91,10 @@ class Roster:
         yield "the router", self._own
         for member in self.members.values():
             yield member.id, member.join.fingerprint
+
+
+def _on_loopback(member: Member) -> bool:
+    return member.join.addresses[0].startswith(("tcp://127.", "tcp://[::1]"))
 
 
 def _differences(new: dict[str, str], known: dict[str, str], holder: str) -> str:

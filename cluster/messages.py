@@ -230,6 +230,7 @@ class Stats:
     counters: dict[str, int]  # totals since the process started
     gauges: dict[str, float]
     accepted_per_position: list[int] = field(default_factory=list)
+    steps_by_size: list[int] = field(default_factory=list)  # [i]: steps of over 2**(i-1) and up to 2**i tokens
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, self.gauges.values())):

@@ -34,6 +34,7 @@ class EngineWork:
         self.outbox = outbox
         self.attempts: dict[str, Attempt] = {}
         self.link_counters: Counter[str] = Counter()
+        self._steps_by_size: Counter[int] = Counter()
 
     def handle(self, message: m.Message) -> None:
         match message:
@@ -47,7 +48,11 @@ class EngineWork:
         for link_event in self.links.events():
             self.on_link_event(link_event)
         if not self.engine.idle:
+            counters = self.engine.counters
+            before = counters.prompt_tokens_computed + counters.generation_tokens
             self.take(self.engine.step())
+            if tokens := counters.prompt_tokens_computed + counters.generation_tokens - before:
+                self._steps_by_size[(tokens - 1).bit_length()] += 1
 
     def take(self, happened: list[events.Event]) -> None:
         for event in happened:
@@ -67,8 +72,10 @@ class EngineWork:
 
     def stats(self) -> m.Stats:
         counters, gauges = _fields(self.engine.counters), _fields(self.engine.gauges())
+        gauges["drifting"] = float(gauges["drifting"])
         per_position = list(counters.pop("accepted_per_position"))
-        return m.Stats(counters | self.link_counters, {name: float(gauges[name]) for name in gauges}, per_position)
+        by_size = [self._steps_by_size[size] for size in range(max(self._steps_by_size, default=0) + 1)]
+        return m.Stats(counters | self.link_counters, gauges, per_position, by_size)
 
     def begin(self, job: m.Job) -> Attempt | None:
         """Make room for a job's attempt, in place of any earlier one. None if it is late or repeated."""

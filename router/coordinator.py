@@ -165,6 +165,7 @@ class Coordinator:
         entry.scheduled_at = entry.scheduled_at or now
         entry.serial = self._audit.serial
         entry.prefill = self._placement.choose_prefill(entry, self.roster.ready("prefill"), held_tokens, now)
+        self._metrics.reserved(entry.length - held_tokens, handed_off=entry.prefill is not None)
         if entry.prefill is None:
             self._outside.send(entry.decode.id, m.PrefillHere(entry.id, entry.attempt))
             self._start_decoding(entry)
@@ -193,12 +194,11 @@ class Coordinator:
         entry.crashes = entry.losses = 0
         self._audit.doubted.pop(entry, None)
         self._metrics.text(entry, text, now)
-        if text.finish is not None:
-            log.debug("request %s: ended (%s) after %d tokens", entry.id, text.finish, len(entry.output))
-            self.close(entry.id)
-        elif entry in self._suspects:
+        if entry in self._suspects:
             self._suspects.remove(entry)
             self._admit_waiting(now)
+        if text.finish is not None:
+            self.close(entry.id)
         self._outside.deliver(text)
 
     def _restart(self, entry: Entry, reason: str, now: float) -> None:

@@ -161,7 +161,10 @@ class Dispatcher:
     def _on_messages(self, sender: str, messages: list[Message]) -> None:
         now = time.monotonic()
         for message in messages:
-            self._coordinator.handle(sender, message, now)
+            try:
+                self._coordinator.handle(sender, message, now)
+            except Exception:  # it counts as lost; the rest of the batch belongs to other requests
+                log.exception("cannot handle a %s from %r", type(message).__name__, sender)
 
     def _on_gone(self, member: str) -> None:
         self._coordinator.lose(member, time.monotonic(), crashed=True)

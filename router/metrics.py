@@ -3,11 +3,12 @@
 from collections import Counter as Totals
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from twostroke.cluster.membership import Member
 from twostroke.cluster.messages import Stats, Text
@@ -20,6 +21,9 @@ COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Requests that lost their pages to an older one."),
     "prefix_cache_queries": ("vllm:prefix_cache_queries", "Tokens looked up in a worker's prefix cache."),
     "prefix_cache_hits": ("vllm:prefix_cache_hits", "Tokens found there."),
+    "rest_tokens": ("vllm:external_prefix_cache_queries", "Prompt tokens that a decode worker did not hold."),
+    "handed_tokens": ("vllm:external_prefix_cache_hits", "Those of them that a prefill worker was asked for."),
+    "generation_tokens": ("twostroke_generation_tokens_computed", "Output tokens computed, discarded ones included."),
     "drafts": ("vllm:spec_decode_num_drafts", "Verifications, one for each request in a step."),
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens verified."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted."),
@@ -45,6 +49,7 @@ SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 
 TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 MEMBERS_REMEMBERED = 8192
 POSITIONS = 256
+STEP_SIZES = 15  # buckets, from 1 token to 2**14
 
 
 class Metrics:
@@ -53,6 +58,7 @@ class Metrics:
         self._labels = {"model_name": model_name, "engine": "0"}
         self._synthetic = synthetic
         self._accepted_per_position: Totals[int] = Totals()
+        self._steps_by_size: Totals[int] = Totals()
         self._last_stats: OrderedDict[str, Stats] = OrderedDict()
         self._snapshot: list[Metric] = []
         self._registry = CollectorRegistry()
@@ -107,6 +113,10 @@ class Metrics:
         self._output.observe(len(entry.output))
         self._count(self._finished, text.finish)
 
+    def reserved(self, rest_tokens: int, handed_off: bool) -> None:
+        self.totals["rest_tokens"] += max(rest_tokens, 0)
+        self.totals["handed_tokens"] += max(rest_tokens, 0) * handed_off
+
     def aborted(self) -> None:
         self._count(self._finished, "abort")
 
@@ -124,16 +134,15 @@ class Metrics:
         last = self._last_stats.pop(member, None) or Stats({}, {})
         for name in stats.counters.keys() & COUNTERS:
             self.totals[name] += max(stats.counters[name] - last.counters.get(name, 0), 0)
-        before = dict(enumerate(last.accepted_per_position))
-        for position, accepted in enumerate(stats.accepted_per_position[:POSITIONS]):
-            self._accepted_per_position[position] += max(accepted - before.get(position, 0), 0)
+        _add_growth(self._accepted_per_position, last.accepted_per_position, stats.accepted_per_position)
+        _add_growth(self._steps_by_size, last.steps_by_size, stats.steps_by_size)
         self._last_stats[member] = stats
         if len(self._last_stats) > MEMBERS_REMEMBERED:
             self._last_stats.popitem(last=False)
 
     def render(self, members: dict[str, Member], running: int, waiting: int) -> bytes:
         """`members` are keyed by the names to show."""
-        self._snapshot = [*self._counters(), *self._gauges(members, running, waiting)]
+        self._snapshot = [*self._counters(), self._step_sizes(), *self._gauges(members, running, waiting)]
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterable[Metric]:
@@ -145,6 +154,14 @@ class Metrics:
         rows = [((str(position),), total) for position, total in sorted(self._accepted_per_position.items())]
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
         yield self._family(CounterMetricFamily, name, "Draft tokens accepted, by depth.", rows, ["position"])
+
+    def _step_sizes(self) -> Metric:
+        counts = accumulate(self._steps_by_size[size] for size in range(STEP_SIZES))
+        buckets = [(str(2.0**size), count) for size, count in enumerate(counts)]
+        tokens = self.totals["prompt_tokens_computed"] + self.totals["generation_tokens"]
+        family = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens in a step.", labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), [*buckets, ("+Inf", self._steps_by_size.total())], tokens)
+        return family
 
     def _gauges(self, members: dict[str, Member], running: int, waiting: int) -> Iterator[Metric]:
         pools = [member.stats.gauges for member in members.values() if member.role == "decode"]
@@ -189,3 +206,8 @@ class Metrics:
 
     def _count(self, counter: Counter, label: str) -> None:
         counter.labels(*self._labels.values(), label).inc()
+
+
+def _add_growth(totals: Totals[int], before: list[int], now: list[int]) -> None:
+    for index, count in enumerate(now[:POSITIONS]):
+        totals[index] += max(count - (before[index] if index < len(before) else 0), 0)

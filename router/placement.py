@@ -43,7 +43,7 @@ class Placement:
         self._turns = count(1)
 
     def add(self, member: Member) -> None:
-        self._workers[member] = _Worker(min(member.join.cache_pages, MOST_PAGES_TRACKED))
+        self._workers[member] = _Worker(min(max(member.join.cache_pages, 0), MOST_PAGES_TRACKED))
 
     def remove(self, member: Member) -> None:
         del self._workers[member]

@@ -59,6 +59,7 @@ class ToyEngine:
         self.total = self.free = pages
         self.rng = rng
         self.sequences = {}
+        self.counters = events.Counters()
 
     def add(self, key, prompt, params, output=(), *, arrival, handoff_from=None):
         self.sequences[key] = Sequence([*prompt, *output], len(prompt), params, arrival, exported=handoff_from)
