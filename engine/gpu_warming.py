@@ -15,7 +15,7 @@ SHORT_PROMPT = 512  # beyond this a step takes the GPU longer than it takes the 
 def common_steps(runner: Runner, draft_lengths: Iterable[int]) -> Iterator[Plan]:
     """Decoding at each size of batch, and short prompts: the steps that are worth a graph from the start."""
     limits = runner.limits
-    for length in sorted({0, *draft_lengths}):
+    for length in sorted({0, *draft_lengths}, reverse=True):
         if length < limits.tokens:
             for requests in _sizes(runner, min(limits.slots, limits.rows // (length + 1))):
                 drafting = range(requests if runner.draft and length else 0)
@@ -41,4 +41,5 @@ def rehearse(runner: Runner, plans: Iterable[Plan]) -> None:
 
 
 def _sizes(runner: Runner, most: int) -> list[int]:
-    return sorted({min(runner.kernels.bucket(count), most) for count in range(1, most + 1)})
+    """Largest first, so that the temporaries of later graphs fit in those of earlier ones."""
+    return sorted({min(runner.kernels.bucket(count), most) for count in range(1, most + 1)}, reverse=True)

@@ -1,6 +1,7 @@
 """Where the kernels run: a GPU, or Triton's interpreter. Every call into the CUDA runtime is in this file."""
 
 import gc
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,9 +61,11 @@ class Device(ABC):
         return self._scratch[key][:count]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if self.early:
-            constants["launch_pdl"] = True
-        self.run(partial(kernel[grid], *arguments, EARLY=self.early, **constants))
+        self.run(partial(kernel[grid], *arguments, **constants, **self.options()))
+
+    def options(self) -> dict[str, bool]:
+        """What every launch is given. Only NVIDIA's backend knows `launch_pdl`."""
+        return {"EARLY": self.early, "enable_fp_fusion": True} | ({"launch_pdl": True} if self.early else {})
 
     @abstractmethod
     def run(self, work: Action) -> None:
@@ -82,6 +85,17 @@ class Device(ABC):
     def wait(self) -> None:
         """Return once all queued work is done."""
 
+    def seconds(self, calls: Action, runs: int = 5) -> float:
+        """The least time that the work takes as a graph. Its kernels must have run before."""
+        graph, times = self.capture(calls), []
+        for _ in range(runs):
+            self.wait()
+            start = time.perf_counter()
+            graph()
+            self.wait()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
     def memory(self) -> Memory:
         raise NotImplementedError(f"the {self.chip.name} has no memory of its own")
 
@@ -89,7 +103,7 @@ class Device(ABC):
 class Cuda(Device):
     """One GPU, through torch's current stream. Under ROCm the same calls reach an AMD GPU."""
 
-    def __init__(self, index: int = 0, early: bool = True) -> None:
+    def __init__(self, index: int = 0) -> None:
         super().__init__()
         self.place = torch.device("cuda", index)
         torch.cuda.set_device(self.place)
@@ -97,19 +111,29 @@ class Cuda(Device):
         target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
         name = torch.cuda.get_device_name(index)
         self.chip = Chip(name, target.backend, target.arch, limits["multiprocessor_count"], limits["max_shared_mem"])
-        self.early = early and self.chip.launches_early
+        self.early = self.chip.launches_early
         # torch deals streams round-robin from one pool for each priority. The link draws from the ordinary pool, and
         # must never be dealt the stream that is capturing.
         self._capturing = torch.cuda.Stream(self.place, priority=-1)
-        self._prepare_cublas()
+        # Graphs run one at a time, so their temporaries share a pool.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._anchor = self._capture_first_graph()
 
-    def _prepare_cublas(self) -> None:
-        """cuBLAS gets a workspace for each stream at its first product there, which should not be in a capture."""
+    def _capture_first_graph(self) -> Action:
+        """torch refuses a pool whose graphs have all gone, so this one stays.
+
+        cuBLAS also gets its workspaces for the capturing stream here, outside any capture.
+        """
         with torch.cuda.stream(self._capturing):
             square = torch.zeros(64, 64, dtype=torch.float16, device=self.place)
             torch.mm(square, square.T)
             torch.addmm(square[0], square, square.T)
         self._capturing.synchronize()
+
+        def allocate() -> None:
+            torch.zeros(1, device=self.place)
+
+        return self.capture(allocate)
 
     def run(self, work: Action) -> None:
         work()
@@ -121,7 +145,7 @@ class Cuda(Device):
         gc.disable()  # collecting another graph during a capture would break it
         try:
             with torch.cuda.stream(self._capturing):
-                graph.capture_begin(capture_error_mode="thread_local")  # the link's thread goes on using the GPU
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the link's thread works on
                 try:
                     calls()
                 finally:
@@ -162,7 +186,7 @@ class Interpreter(Device):
     """The CPU. Its graphs are lists of launches which, like CUDA's, keep the buffers that they were captured with."""
 
     place = torch.device("cpu")
-    chip = Chip("interpreter", "cuda", 80, processors=4, shared_bytes=2**18)
+    chip = Chip("interpreter", "cuda", 80, processors=1, shared_bytes=2**18)
 
     def __init__(self) -> None:
         super().__init__()

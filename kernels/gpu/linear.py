@@ -5,7 +5,6 @@ activation fused in and an early launch. Which is faster there, and with what ti
 """
 
 import logging
-import time
 from collections import defaultdict
 from functools import partial
 
@@ -19,7 +18,7 @@ from twostroke.kernels.interface import Matrix
 
 log = logging.getLogger(__name__)
 
-TUNING_ROWS, TUNING_PRODUCTS, TUNING_RUNS = 4, 32, 5
+TUNING_ROWS, TUNING_PRODUCTS = 4, 32
 Size = tuple[int, int, bool]
 
 
@@ -88,11 +87,4 @@ class Linear:
                 self._multiply(x, alike[index % len(alike)], out, False, tile)
 
         self._multiply(x, alike[0], out, False, tile)
-        graph, times = self._device.capture(products), []
-        for _ in range(TUNING_RUNS):
-            self._device.wait()
-            start = time.perf_counter()
-            graph()
-            self._device.wait()
-            times.append(time.perf_counter() - start)
-        return min(times) / TUNING_PRODUCTS
+        return self._device.seconds(products) / TUNING_PRODUCTS

@@ -16,6 +16,7 @@ from twostroke.kernels.gpu.rowwise import swiglu
 from twostroke.kernels.interface import Matrix
 
 FEW_ROWS = 16  # up to here a product is one row of tiles, and costs what reading the weights costs
+WARP_OUTPUTS = 16 * 8  # of the smallest matrix instruction; warps beyond that would repeat each other
 LINE = tl.constexpr(64)  # 16-bit values in a cache line
 PREFETCHED_LINES = tl.constexpr(256)
 
@@ -38,7 +39,8 @@ class Tile:
         columns = max(self.outputs // 2, 16) if matrix.gated else self.outputs
         sizes = {"OUTPUTS": matrix.outputs, "INPUTS": matrix.inputs, "GATED": matrix.gated}
         blocks = {"ROWS": self.rows, "COLUMNS": columns, "DEPTH": inputs}
-        return sizes | blocks | {"num_warps": self.warps, "num_stages": stages}
+        warps = min(self.warps, self.rows * columns // WARP_OUTPUTS)
+        return sizes | blocks | {"num_warps": warps, "num_stages": stages}
 
 
 # Each keeps 48 KB or more of weights in flight, about twice what an H100's processor needs to cover the latency.

@@ -65,6 +65,11 @@ def test_attention(pair, name):
     attention_case(pair, heads, runs, **padding)
 
 
+def test_a_prompt_chunk_with_its_keys_split(one_pair):
+    one_pair.gpu.gpu.chip = replace(one_pair.gpu.gpu.chip, processors=8)
+    attention_case(one_pair, make_heads(2, 1, 16), [(400, 40)])
+
+
 def test_more_than_1024_new_tokens_in_one_request(one_pair):
     attention_case(one_pair, make_heads(1, 1, 16), [(3, 1), (19, 1061)])
 

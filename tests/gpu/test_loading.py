@@ -1,0 +1,93 @@
+"""What a GPU worker refuses at start-up, and the size of its pool."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.gpu.dry import GIB, DryKernels, write_config
+from tests.gpu.pairs import ON_GPU
+from twostroke.bench.gpu_models import LLAMA_3_8B
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.settings import Settings
+from twostroke.engine.gpu_loading import count_pool_pages
+from twostroke.engine.loading import load_rank, load_runner
+from twostroke.kernels.gpu.device import Memory
+from twostroke.kernels.gpu.product import FEW_ROW_TILES
+
+PAGE = 2**21  # Llama-3-8B's
+IDLE = Memory(total=80 * GIB, free=63 * GIB, held=16 * GIB)
+
+
+def pool_gib(memory=IDLE, **settings):
+    return count_pool_pages(Settings(**settings), memory, 3 * GIB, PAGE, tokens=131_072) * PAGE / GIB
+
+
+def test_the_pool_fills_the_workers_share_of_what_is_free():
+    assert 51 < pool_gib() <= 72 - 16 - 3
+    assert pool_gib() - pool_gib(gpu_memory_fraction=0.45) == 36
+    assert 6 - 0.01 < pool_gib(replace(IDLE, free=10 * GIB)) <= 7
+    assert pool_gib(kv_tokens=8192) == 1
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "words"),
+    [
+        (IDLE, {"gpu_memory_fraction": 0.2}, "weights take 16.0 GiB.*--gpu-memory-fraction 0.2"),
+        (replace(IDLE, free=GIB), {}, "1.0 GiB are free"),
+        (IDLE, {"kv_tokens": 1_000_000}, "KV of 1000000 tokens 122.1.*Lower --kv-tokens"),
+        (replace(IDLE, free=10 * GIB), {"max_model_len": 131_072}, "KV of 131072 tokens.*Lower --max-model-len"),
+    ],
+)
+def test_too_little_memory_says_what_is_needed(memory, settings, words):
+    with pytest.raises(UserError, match=f"too little GPU memory.*{words}"):
+        pool_gib(memory, **settings)
+
+
+def test_weights_that_do_not_fit_are_a_clear_message(tmp_path):
+    class Full(DryKernels):
+        def matrix(self, *_, **__):
+            raise torch.OutOfMemoryError(
+                "CUDA out of memory. Tried to allocate 224.00 MiB. GPU 0 has a total capacity of 7.6 GiB of which "
+                "20.1 MiB is free. Including non-PyTorch memory, this process has"
+            )
+
+    settings = Settings(model=write_config(tmp_path, LLAMA_3_8B), load_format="dummy")
+    with pytest.raises(UserError, match=r"too little GPU memory.*224.00 MiB.*20.1 MiB is free\)\. Raise --tp"):
+        load_rank(settings, kernels=Full())
+
+
+@pytest.mark.parametrize("flag", [{"quantize": "int8"}, {"draft_quantize": "int8"}, {"kv_dtype": "int8"}], ids=str)
+def test_int8_is_refused_by_name(checkpoints, flag):
+    with pytest.raises(UserError, match=f"--{next(iter(flag)).replace('_', '-')} int8 is not supported"):
+        load_runner(Settings(model=checkpoints[0], kernels="gpu", **flag))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu_is_refused(checkpoints):
+    with pytest.raises(UserError, match="finds no GPU"):
+        load_runner(Settings(model=checkpoints[0], device="cuda"))
+
+
+@pytest.mark.parametrize("winner", range(len(FEW_ROW_TILES) + 1))
+def test_few_rows_use_the_product_that_was_fastest(winner):
+    kernels, launched = DryKernels(), []
+    matrix = kernels.matrix(torch.empty(4096, 4096, device="meta"))
+    times = iter(1.0 if index == winner else 2.0 for index in range(9))
+    kernels.gpu.seconds = lambda _: next(times)
+    kernels.tune()
+    kernels.gpu.launch = lambda *_, **constants: launched.append((constants["COLUMNS"], constants["DEPTH"]))
+    x = kernels.zeros(2, 4096, dtype=kernels.dtype)
+    kernels.linear(x, matrix, x.clone())
+    assert launched == [(tile.outputs, tile.inputs) for tile in FEW_ROW_TILES[winner : winner + 1]]  # or cuBLAS
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_a_real_pool_stays_within_its_fraction(tmp_path):
+    model = write_config(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2})
+    runner = load_runner(
+        Settings(model=model, load_format="dummy", draft="none", max_running=4, gpu_memory_fraction=0.4)
+    )
+    memory = runner.kernels.gpu.memory()
+    assert 0.4 * memory.total - 3 * GIB < memory.held < 0.4 * memory.total
