@@ -49,6 +49,9 @@ class MirroredStore(dist.Store):
         self.wait([key])
         return self._values[key]
 
+    def clone(self) -> "MirroredStore":
+        return self
+
     def check(self, keys: Sequence[str]) -> bool:
         return all(key in self._values for key in keys)
 
@@ -98,6 +101,7 @@ class NcclGroup:
     def __init__(self, store: MirroredStore, rank: int, device: torch.device, timeout: float) -> None:
         # By default a watchdog thread ends the process on an NCCL error. This way there is none, and `wait` raises.
         os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # or a thread would poll the store, under the GIL
         torch.cuda.set_device(device)
         self._store = store
         self._device = device

@@ -49,8 +49,8 @@ class Report:
         return "\n".join(lines + [f"FAILED: {failure}" for failure in self.failures[:10]])
 
 
-def stream_until(stop, cluster, cases, rng, report, lock):
-    while not stop.is_set():
+def stream_until(stop, running, cluster, cases, rng, report, lock):
+    while running.wait() and not stop.is_set():
         request, expected = rng.choice(cases)
         listener = Listener(cluster, request)
         listener.join(170)
@@ -97,22 +97,30 @@ def random_faults(count, rng):
 def disturb(cluster, faults, rng, max_tokens=200):
     requests = varied_requests(2 * STREAMS, max_tokens, lengths=(1, 40, 300, 700, 1500), seed=rng.random())
     cases = list(zip(requests, complete_all(cluster, requests), strict=True))
-    report, stop, lock = Report(), threading.Event(), threading.Lock()
+    report, stop, running, lock = Report(), threading.Event(), threading.Event(), threading.Lock()
     before = cluster.metric("twostroke_readmissions_total")
     clients = [
-        threading.Thread(target=stream_until, args=(stop, cluster, cases, random.Random(rng.random()), report, lock))
+        threading.Thread(
+            target=stream_until, args=(stop, running, cluster, cases, random.Random(rng.random()), report, lock)
+        )
         for _ in range(STREAMS)
     ]
     for client in clients:
         client.start()
     try:
         for role, kind in faults:
+            if len(cluster.workers(role, "ready")) < WORKERS[role]:
+                running.clear()  # no new requests, so that the replacement has the cores to start on
+                wait_for(lambda: len(cluster.workers(role, "ready")) >= WORKERS[role], role, 400, 0.2)  # noqa: B023
+            running.set()
+            wait_for(lambda: cluster.get("/cluster")["requests"] >= STREAMS - 2, "the streams to open")
             strike(cluster, role, kind, rng, report)
             # A request that sees three crashes with no token between them is meant to fail, so wait for progress.
             answers = report.answers
             wait_for(lambda: report.answers >= answers + STREAMS // 2, "the streams to go on")  # noqa: B023
     finally:
         stop.set()
+        running.set()
         for client in clients:
             client.join()
     wait_until_idle(cluster)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.clusters import start_cluster, wait_for
+from tests.clusters import START_DEADLINE, start_cluster, wait_for
 
 
 @pytest.fixture(scope="package")
@@ -24,5 +24,5 @@ def wide(spare_cluster):
     def whole():
         return spare_cluster.healthy() and len(spare_cluster.workers(state="ready")) == 5
 
-    wait_for(whole, "the workers to be back")
+    wait_for(whole, "the workers to be back", START_DEADLINE, 0.2)
     return spare_cluster

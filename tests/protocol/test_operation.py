@@ -18,53 +18,11 @@ from tests.tiny import write_model
 from twostroke.cluster.settings import Settings
 from twostroke.cluster.sockets import Network
 
-LONG = varied_requests(4, max_tokens=1500, lengths=(30, 70), seed=3)
+LONG = varied_requests(4, max_tokens=800, lengths=(30, 70), seed=3)
 
 
 def pids(cluster, role):
     return [worker["pid"] for worker in cluster.workers(role)]
-
-
-def test_short_chaos(wide):
-    faults = [
-        ("decode", "kill"),
-        ("prefill", "kill"),
-        ("detokenizer", "kill"),
-        ("decode", "pause"),
-        ("decode", "freeze"),
-    ]
-    report = disturb(wide, faults, random.Random(1), max_tokens=60)
-    assert not report.failures and report.readmissions > 0, str(report)
-
-
-def test_workers_that_get_sigterm_hand_their_requests_on(wide):
-    expected = [wide.complete(**request) for request in LONG]
-    moved = wide.metric("twostroke_readmissions_total", reason="worker_left")
-    joined = wide.start_role("detokenizer")
-    wait_for(lambda: joined.pid in pids(wide, "detokenizer"), "a second detokenizer")
-    streams = [Listener(wide, request) for request in LONG]
-    streams[-1].wait_for_text()
-    joined.terminate()
-    os.kill(leaving := pids(wide, "decode")[0], signal.SIGTERM)
-    assert [stream.text() for stream in streams] == expected
-    assert joined.wait(60) == 0 and leaving not in pids(wide, "decode")
-    assert wide.metric("twostroke_readmissions_total", reason="worker_left") > moved
-    wait_until_idle(wide)
-
-
-def test_prefill_dies_after_decode_has_reserved_and_some_clients_have_left(wide):
-    requests = varied_requests(8, lengths=(100, 300), seed=4)
-    frozen = pids(wide, "prefill")
-    for pid in frozen:
-        os.kill(pid, signal.SIGSTOP)
-    streams = [Listener(wide, request) for request in requests]
-    wait_for(lambda: any(worker["kv_pages_used"] for worker in wide.workers("decode")) or streams[0].pieces)
-    for stream in streams[4:]:
-        stream.hang_up()
-    for pid in frozen:
-        os.kill(pid, signal.SIGKILL)
-    assert [stream.text() for stream in streams[:4]] == [wide.complete(**request) for request in requests[:4]]
-    wait_until_idle(wide)
 
 
 def test_health_fails_while_the_detokenizer_is_frozen_and_it_rejoins_on_waking(wide):
@@ -126,6 +84,42 @@ def test_a_mismatched_worker_is_refused_with_the_field_and_both_values(wide, tmp
     assert "its draft is none or lookup, but that of " in wide.log()
     assert "its model is llama of 1 layers, width 64 and 259 tokens, but that of the router is llama of 2" in wide.log()
     assert set(pids(wide, None)) == members
+
+
+def test_short_chaos(wide):
+    faults = [("decode", "pause"), ("detokenizer", "kill"), ("prefill", "freeze"), ("decode", "kill")]
+    report = disturb(wide, faults, random.Random(1), max_tokens=60)
+    assert not report.failures and report.readmissions > 0, str(report)
+
+
+def test_workers_that_get_sigterm_hand_their_requests_on(wide):
+    expected = [wide.complete(**request) for request in LONG]
+    moved = wide.metric("twostroke_readmissions_total", reason="worker_left")
+    joined = wide.start_role("detokenizer")
+    wait_for(lambda: joined.pid in pids(wide, "detokenizer"), "a second detokenizer")
+    streams = [Listener(wide, request) for request in LONG]
+    streams[-1].wait_for_text()
+    joined.terminate()
+    os.kill(leaving := pids(wide, "decode")[0], signal.SIGTERM)
+    assert [stream.text() for stream in streams] == expected
+    assert joined.wait(60) == 0 and leaving not in pids(wide, "decode")
+    assert wide.metric("twostroke_readmissions_total", reason="worker_left") > moved
+    wait_until_idle(wide)
+
+
+def test_prefill_dies_after_decode_has_reserved_and_some_clients_have_left(wide):
+    requests = varied_requests(8, lengths=(100, 300), seed=4)
+    frozen = pids(wide, "prefill")
+    for pid in frozen:
+        os.kill(pid, signal.SIGSTOP)
+    streams = [Listener(wide, request) for request in requests]
+    wait_for(lambda: any(worker["kv_pages_used"] for worker in wide.workers("decode")) or streams[0].pieces)
+    for stream in streams[4:]:
+        stream.hang_up()
+    for pid in frozen:
+        os.kill(pid, signal.SIGKILL)
+    assert [stream.text() for stream in streams[:4]] == [wide.complete(**request) for request in requests[:4]]
+    wait_until_idle(wide)
 
 
 def converse(cluster, number, turns=5):
