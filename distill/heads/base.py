@@ -1,0 +1,75 @@
+"""What the training loop needs of a head."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from twostroke.distill.batches import Batch
+from twostroke.distill.heads.layers import product
+from twostroke.distill.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """Some tokens, with their rows of the target's output layer."""
+
+    ids: Tensor  # [size]
+    weight: Tensor  # [size, hidden]
+
+    @classmethod
+    def of(cls, target: Target, ids: Tensor) -> "Vocabulary":
+        ids = ids.to(target.output.device)
+        return cls(ids, target.output[ids])
+
+    def logits(self, states: Tensor) -> Tensor:
+        return product(states, self.weight).float()
+
+
+@dataclass(frozen=True, slots=True)
+class Guesses:
+    """A head's output at one depth. A guess from anchor a at depth d stands in for the target's row a + d."""
+
+    anchors: Tensor  # [n]
+    states: Tensor  # [n, hidden], what the output layer reads
+    logits: Tensor  # [n, vocabulary]
+    right: Tensor  # [n] whether its best token is the answer's
+    confidence: Tensor | None = None  # [n] logits of `right`, from a head that estimates it
+    pointer_loss: Tensor | None = None
+
+
+class Head(nn.Module, ABC):
+    """A draft in training. The target's embedding and output layer are shared, and frozen."""
+
+    reduces_vocabulary = True
+    guided = False  # whether `guess` should give a pointer loss
+
+    def __init__(self, target: Target, intermediate_size: int) -> None:
+        super().__init__()
+        self.target, self.intermediate_size = target, intermediate_size
+
+    @staticmethod
+    def taps(target: Target) -> tuple[int, ...]:
+        """The target's layers whose inputs it reads; if none, it reads the final state."""
+        return ()
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> None:
+        """Fit the first weights to the scale of the target's states."""
+
+    @abstractmethod
+    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+        """Draft up to `depth` tokens from the batch's anchors, given the true tokens before each."""
+
+    @abstractmethod
+    def export(self, token_ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its config.json and its tensors, for a draft vocabulary of these ascending ids."""
+
+
+def judge(
+    batch: Batch, vocabulary: Vocabulary, anchors: Tensor, depth: int, states: Tensor, confidence: Tensor | None = None
+) -> Guesses:
+    logits = vocabulary.logits(states)
+    right = vocabulary.ids[logits.detach().max(-1).indices] == batch.following[anchors + depth]
+    return Guesses(anchors, states, logits, right, confidence)

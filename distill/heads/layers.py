@@ -1,0 +1,160 @@
+"""The parts that all heads are built from, in plain differentiable torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from twostroke.distill.batches import Batch
+from twostroke.distill.target import Target
+
+_ROW_MULTIPLE = 96
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = rows.float()
+        return rows * torch.rsqrt((rows * rows).mean(-1, keepdim=True) + self.eps) * self.weight
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """rows @ weight.T. On a CPU torch compiles a bfloat16 kernel for every new shape, so row counts are rounded up."""
+    if not torch.is_autocast_enabled("cpu"):
+        return functional.linear(rows.float(), weight.float())
+    padded = functional.pad(rows.bfloat16(), (0, 0, 0, -len(rows) % _ROW_MULTIPLE))
+    return functional.linear(padded, weight)[: len(rows)]
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return product(input, self.weight)
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+    layer = _Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=gain * inputs**-0.5)
+    return layer
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, intermediate: int) -> None:
+        super().__init__()
+        self.gate_up_proj = linear(hidden, 2 * intermediate)
+        self.down_proj = linear(intermediate, hidden, gain=0)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(rows).chunk(2, dim=-1)
+        return self.down_proj(functional.silu(gate) * up)
+
+
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """Keys and values, each with the batch row that it belongs to: its own, or its draft's anchor."""
+
+    rows: Tensor  # [n] rising
+    keys: Tensor  # [n, kv heads, head size]
+    values: Tensor
+
+
+class Attention(nn.Module):
+    """Attention of draft rows over the verified context, and over rows of the same draft."""
+
+    def __init__(self, target: Target, inputs: int, head_norms: bool = False) -> None:
+        super().__init__()
+        shape = target.attention
+        self.head_size = shape.size
+        self.q_proj = linear(inputs, shape.queries * shape.size, gain=0.5)
+        self.kv_proj = linear(inputs, 2 * shape.kv * shape.size)
+        self.o_proj = linear(shape.queries * shape.size, target.hidden_size, gain=0)
+        self.q_norm = Norm(shape.size, target.norm_eps) if head_norms else nn.Identity()
+        self.k_norm = Norm(shape.size, target.norm_eps) if head_norms else nn.Identity()
+        self._frequencies = torch.tensor(shape.rope.frequencies, device=target.output.device)
+        self._rope_scale = shape.rope.magnitude
+
+    def keys(self, inputs: Tensor, rows: Tensor, positions: Tensor) -> Keys:
+        keys, values = self.kv_proj(inputs).unflatten(-1, (-1, self.head_size)).chunk(2, dim=1)
+        return Keys(rows, self._rotate(self.k_norm(keys), positions), values.float())
+
+    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        queries = self.q_proj(inputs).unflatten(-1, (-1, self.head_size))
+        return self._rotate(self.q_norm(queries), positions)
+
+    def forward(
+        self, queries: Tensor, anchors: Tensor, batch: Batch, context: Keys, drafts: Sequence[Keys], sees_anchor: bool
+    ) -> Tensor:
+        """A query sees the rows of `context` up to its anchor, and those of `drafts` that have its anchor."""
+        sources = [_by_context(batch, source.rows, source.keys, source.values) for source in (context, *drafts)]
+        outputs = []
+        for (own, asking), *parts in zip(_by_context(batch, anchors, queries), *sources, strict=True):
+            if len(own):
+                rows, keys, values = zip(*parts, strict=True)
+                earlier = rows[0] < own[:, None] + int(sees_anchor)
+                visible = torch.cat([earlier, *(other == own[:, None] for other in rows[1:])], dim=1)
+                outputs.append(_attend(asking, torch.cat(keys), torch.cat(values), visible))
+        return self.o_proj(torch.cat(outputs))
+
+    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None, None] * self._frequencies
+        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+        half = len(self._frequencies)
+        first, second, rest = heads.split([half, half, self.head_size - 2 * half], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def pointer_loss(queries: Tensor, anchors: Tensor, batch: Batch, context: Keys) -> Tensor:
+    """How little one query head of each group attends to what followed its token earlier in the text, summed.
+
+    Copying from the context is much of what a draft gets right, but left to itself a head finds that out only after
+    millions of tokens: neither where to look nor what to fetch has a gradient until the other works.
+    """
+    pointers = queries[:, :: queries.shape[1] // context.keys.shape[1]] * queries.shape[-1] ** -0.5
+    total = torch.zeros((), device=queries.device)
+    groups = _by_context(batch, anchors, pointers), _by_context(batch, context.rows, context.keys)
+    for (own, asking), (rows, keys) in zip(*groups, strict=True):
+        visible = rows <= own[:, None]
+        repeats = visible & (batch.tokens[rows - 1] == batch.tokens[own, None])
+        found = repeats.any(-1).nonzero()[:, 0]
+        wanted = repeats * torch.where(batch.tokens[rows] == batch.following[own, None], 1.0, 0.2)
+        with _full_precision():
+            scores = asking.index_select(0, found).transpose(0, 1) @ keys.permute(1, 2, 0)
+        weights = scores.masked_fill(~visible[found], -torch.inf).softmax(-1)
+        total = total - ((weights * wanted[found]).sum(-1) + 1e-3).log().mean(0).sum()
+    return total
+
+
+def _by_context(batch: Batch, rows: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    sizes = batch.contexts[rows].bincount(minlength=int(batch.contexts[-1]) + 1).tolist()
+    return list(zip(*(tensor.split(sizes) for tensor in (rows, *tensors)), strict=True))
+
+
+def _full_precision() -> torch.autocast:
+    """For products whose shapes never recur."""
+    return torch.autocast("cpu", enabled=False)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    with _full_precision():
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+def unfused(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """The module's weights under checkpoint names, with the projections that train as one matrix apart again."""
+    halves = {"gate_up_proj": ("gate_proj", "up_proj"), "kv_proj": ("k_proj", "v_proj")}
+    tensors = {}
+    for name, weight in module.state_dict(prefix=prefix).items():
+        fused = next((part for part in name.split(".") if part in halves), None)
+        if fused is None:
+            tensors[name] = weight
+        else:
+            for half, rows in zip(halves[fused], weight.chunk(2), strict=True):
+                tensors[name.replace(fused, half)] = rows
+    return tensors

@@ -1,0 +1,51 @@
+"""A DeepSeek-style multi-token prediction layer, in twostroke's own head format."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twostroke.distill.batches import Batch
+from twostroke.distill.heads.chain import ChainHead
+from twostroke.distill.heads.fitting import regression, root_mean_square, size_of
+from twostroke.distill.heads.layers import Norm, linear, unfused
+from twostroke.distill.target import Target
+
+
+class MtpHead(ChainHead):
+    def __init__(self, target: Target, intermediate_size: int) -> None:
+        hidden, eps = target.hidden_size, target.norm_eps
+        super().__init__(target, intermediate_size, hidden)
+        self.enorm, self.hnorm, self.input_layernorm = Norm(hidden, eps), Norm(hidden, eps), Norm(hidden, eps)
+        self.eh_proj = linear(2 * hidden, hidden)
+        self.shared_head = nn.ModuleDict({"norm": Norm(hidden, eps)})
+
+    @torch.no_grad()
+    def prepare(self, batch: Batch) -> None:
+        hidden, previous = batch.hidden[batch.anchors], batch.hidden[batch.anchors - 1]
+        embeddings = self.target.embed(batch.tokens[batch.anchors])
+        self.hnorm.weight /= root_mean_square(self.hnorm(previous))
+        self.enorm.weight /= root_mean_square(self.enorm(embeddings))
+        inputs = torch.cat([self.enorm(embeddings), self.hnorm(previous)], dim=-1)
+        weight = regression(inputs, hidden)
+        size = size_of(inputs @ weight.T)
+        self.eh_proj.weight.copy_(weight / size)
+        self.shared_head["norm"].get_parameter("weight").fill_(size)
+
+    def enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        residual = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(previous)], dim=-1))
+        return residual, self.input_layernorm(residual)
+
+    def leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.shared_head["norm"](residual)
+        return states, states
+
+    def export(self, token_ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config = {
+            "format": "twostroke-draft",
+            "version": 1,
+            "kind": "mtp",
+            "intermediate_size": self.intermediate_size,
+            "draft_vocab_size": len(token_ids),
+        }
+        return config, unfused(self) | {"draft_token_ids": token_ids.int()}

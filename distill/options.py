@@ -1,0 +1,33 @@
+"""What `twostroke draft train` can be asked for. It imports no torch, so that the command line starts quickly."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Kind(StrEnum):
+    MTP = "mtp"
+    EAGLE3 = "eagle3"
+    DSPARK = "dspark"
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    out: Path
+    kind: Kind = Kind.MTP
+    prompts: Path | None = None
+    num_prompts: int | None = None
+    max_tokens: int = 256
+    epochs: int = 2
+    batch_tokens: int = 2048
+    learning_rate: float = 0.015
+    depth: int = 3
+    draft_vocab_size: int = 16384
+    intermediate_size: int | None = None
+    seed: int = 0
+    work_dir: Path | None = None
+    part: tuple[int, int] | None = None  # (i, n), from 1: only answer the i-th of every n blocks of prompts
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None

@@ -1,0 +1,107 @@
+"""The working folder of a training run: the answers in blocks, and what they were made from."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from twostroke.cluster import files
+from twostroke.cluster.errors import UserError
+from twostroke.distill.batches import Answer
+
+FORMAT = {"format": "twostroke-answers", "version": 1}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Replace the file in one step, so that an interrupted run leaves no half of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes its files private
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"}
+        )
+        partial.chmod(mode)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {path}: {error}") from None
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The file is mapped, not read, so the answers need not fit in memory."""
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path} ({error}): delete it, and it will be made again") from None
+
+
+class AnswerStore:
+    def __init__(self, folder: Path, origin: dict[str, Any], taps: Sequence[int]) -> None:
+        """`origin` is all that decides the answers. A folder made from anything else is refused, not mixed in."""
+        self.folder = folder
+        manifest = folder / "answers.json"
+        if not os.path.exists(manifest):
+            files.write_text(manifest, json.dumps(FORMAT | origin | {"taps": list(taps)}, indent=2) + "\n")
+        stored = files.normal_mapping(files.read_json(manifest), str(manifest))
+        advice = "delete that folder, or choose another with --work-dir"
+        for key, value in (FORMAT | origin).items():
+            if stored.get(key) != value:
+                raise UserError(f"the answers in {folder} have {key} {stored.get(key)!r}, not {value!r}: {advice}")
+        self.taps: list[int] = stored.get("taps", [])
+        if taps and self.taps != list(taps):
+            raise UserError(f"the answers in {folder} lack the layers' states that this kind of head reads: {advice}")
+
+    def __contains__(self, block: int) -> bool:
+        return self._path(block).exists()
+
+    def write(self, block: int, answers: Sequence[Answer]) -> None:
+        if not answers:
+            write_tensors(self._path(block), {"lengths": torch.zeros(0)})
+            return
+        tensors = {
+            "tokens": torch.cat([answer.tokens for answer in answers]).int(),
+            "hidden": torch.cat([answer.hidden for answer in answers]),
+            "lengths": torch.tensor([len(answer.tokens) for answer in answers]),
+            "prompt_lengths": torch.tensor([answer.prompt_length for answer in answers]),
+            "greedy": torch.tensor([answer.greedy for answer in answers]),
+        }
+        if self.taps:
+            tensors["taps"] = torch.cat([answer.taps for answer in answers if answer.taps is not None])
+        write_tensors(self._path(block), tensors)
+
+    def read(self, block: int, taps: bool) -> list[Answer]:
+        tensors = read_tensors(self._path(block))
+        lengths = tensors["lengths"].tolist()
+        if not lengths:
+            return []
+        rows = [length - 1 for length in lengths]
+        columns = (
+            tensors["tokens"].split(lengths),
+            tensors["prompt_lengths"].tolist(),
+            tensors["hidden"].split(rows),
+            tensors["taps"].split(rows) if taps else [None] * len(rows),
+            tensors["greedy"].tolist(),
+        )
+        return [Answer(*fields) for fields in zip(*columns, strict=True)]
+
+    def _path(self, block: int) -> Path:
+        return self.folder / f"answers-{block:05}.safetensors"
+
+    def remove(self) -> None:
+        """Delete what training put in the folder, and the folder if nothing else is in it."""
+        for pattern in ("answers.json", "answers-*.safetensors", "training-*.safetensors", ".*.partial"):
+            for path in self.folder.glob(pattern):
+                path.unlink()
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()

@@ -1,0 +1,94 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.distill.stored import read_answers
+from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster.settings import Settings
+from twostroke.decode.build import build_decode_engine
+from twostroke.distill import pipeline, trainer
+from twostroke.distill.optimizer import orthogonalize
+from twostroke.distill.options import Kind
+from twostroke.distill.target import Target
+from twostroke.engine.offline import generate
+from twostroke.engine.weights import fingerprint
+
+
+def engine_acceptance_length(model, head, answers, length):
+    """Decode the answers again with the head as a draft; the text must not change."""
+    settings = Settings(model=model, draft=str(head), draft_length=str(length), device="cpu", threads=1)
+    engine = build_decode_engine(replace(settings, max_model_len=1024, max_running=32))
+    prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
+    params = [SamplingParams(max_tokens=answer.anchors + 1) for answer in answers]
+    for index, output in generate(engine, prompts, params):
+        assert prompts[index] + output == answers[index].tokens.tolist()
+    return 1 + engine.counters.accepted_tokens / engine.counters.drafts
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_a_trained_head_is_accepted_in_the_engine_as_often_as_estimated(answered, tmp_path, monkeypatch, kind):
+    """The trainer and the engine implement each head apart, so this also checks the layout that one writes."""
+    monkeypatch.setattr(pipeline, "_HELD_OUT_SHARE", 0.25)
+    pipeline.train(replace(answered, kind=kind, out=tmp_path, epochs=3))
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["target"] == {"name": "model", "fingerprint": fingerprint(Path(answered.model))}
+    _, held_out = pipeline.hold_out([answer for answer in read_answers(answered) if answer.anchors])
+    real = engine_acceptance_length(answered.model, tmp_path, held_out, 3)
+    assert real > 1.6
+    assert config["training"]["held_out_acceptance_length"]["3"] == pytest.approx(real, rel=0.04)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_interrupted_training_ends_with_the_same_weights(answered, tmp_path, monkeypatch, capsys, dtype):
+    monkeypatch.setattr(trainer, "fast_dtype", lambda device: dtype)
+    monkeypatch.setattr(trainer, "_SAVE_SECONDS", 0)
+    whole, resumed = (
+        replace(answered, out=tmp_path / name, work_dir=tmp_path / f"{name}-work", num_prompts=64, epochs=1)
+        for name in ("whole", "resumed")
+    )
+    for options in (whole, resumed):
+        shutil.copytree(answered.work_dir, options.work_dir, ignore=shutil.ignore_patterns("training-*"))
+    pipeline.train(whole)
+
+    step = trainer.Trainer._step
+
+    def stop_at_the_fourth(self, number):
+        if number == 3:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer.Trainer, "_step", stop_at_the_fourth)
+        pipeline.train(resumed)
+    pipeline.train(resumed)
+    assert "Training steps: 3/" in capsys.readouterr().out
+    torch.testing.assert_close(*(load_file(o.out / "model.safetensors") for o in (whole, resumed)), atol=0, rtol=0)
+
+
+def test_no_held_out_prompt_is_trained_on(answered):
+    answers = read_answers(answered)
+    training, held_out = pipeline.hold_out(answers + [replace(answer, greedy=False) for answer in answers])
+    prompts = [{tuple(a.tokens[: a.prompt_length].tolist()) for a in part} for part in (training, held_out)]
+    assert held_out
+    assert not prompts[0] & prompts[1]
+
+
+def test_orthogonalize_evens_out_singular_values():
+    torch.manual_seed(0)
+    for shape in ((48, 16), (16, 48)):
+        values = torch.linalg.svdvals(orthogonalize(torch.randn(shape) * torch.logspace(0, 1, shape[1])))
+        assert 0.6 < values.min() <= values.max() < 1.3
+
+
+def test_taps_are_distinct_layers_at_every_depth(answered):
+    target = Target.load(Checkpoint.open(answered.model), torch.device("cpu"))
+    assert replace(target, layers=30).spread_taps == (2, 15, 27)
+    for layers in range(4, 40):
+        low, middle, high = replace(target, layers=layers).spread_taps
+        assert 0 < low < middle < high < layers
