@@ -8,10 +8,10 @@ FOLDERS := bench cli cluster decode deploy distill engine prefill router
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 TREE := build/tree/twostroke
 
-.PHONY: help install serve test lint format chaos test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers tree
+.PHONY: help install serve test lint format chaos fuzz-api test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers tree
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 install: $(VENV)/.installed ## Create the environment and install twostroke into it
 
@@ -32,6 +32,17 @@ format: $(VENV)/.installed-test ## Format the code
 
 chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
 	$(BIN)/python -m tests.chaos.run --faults 100 $(ARGS)
+
+fuzz-api: $(VENV)/.installed-test ## Fuzz the HTTP API from its OpenAPI description, at length
+	$(BIN)/python -m pytest -q -s -m long tests/text/test_openapi.py $(ARGS)
+
+# The harness gets an environment of its own, which sees this one's torch.
+test-lm-eval: $(VENV)/.installed-test ## Compare lm-evaluation-harness's scores with those from transformers
+	$(BIN)/python -m venv --without-pip build/lm-eval
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo build/lm-eval/lib/*/site-packages)/twostroke.pth"
+	build/lm-eval/bin/python -m pip install 'lm-eval[api,hf]'
+	$(BIN)/python -m tests.text.lm_eval_check build/lm-eval/bin/python $(MODEL)
 
 test-ray: $(VENV)/.installed-test ## Run `ray up` on hosts made of network namespaces (root, Debian)
 	scripts/apt-install.sh iproute2 openssh-client openssh-server rsync

@@ -19,6 +19,7 @@ ENVIRONMENT = {"api_key": "TWOSTROKE_API_KEY", "secret": "TWOSTROKE_SECRET"}
 FIELDS = {setting.name: setting for setting in dataclasses.fields(Settings)}
 
 _WHOLE_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}|[0-9]{1,3}(?:[,_ ][0-9]{3}){1,5})")
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _KEYWORDS = {
     "draft": ("auto", "none", "lookup", "mtp"),
     "draft_length": ("auto",),
@@ -74,7 +75,7 @@ def parse_values(mapping: Mapping[str, Any], source: str = "") -> dict[str, Any]
         if name not in FIELDS:
             close = difflib.get_close_matches(name[:80], FIELDS, n=1)
             raise UserError(f"{prefix}unknown setting {name[:80]!r}" + (f"; did you mean {close[0]}?" if close else ""))
-        if raw is None:
+        if raw is None or (raw == "" and source and FIELDS[name].repr):  # an empty key must not mean none
             continue
         try:
             values[name] = _convert(name, raw)
@@ -118,7 +119,7 @@ def _scalar_text(raw: Any) -> str:
     if not isinstance(raw, str | int | float | os.PathLike):
         raise ValueError("a single value")
     text = str(int(raw) if isinstance(raw, float) and raw.is_integer() else raw).strip()
-    if not text.isprintable():
+    if _CONTROL_CHARACTER.search(text):
         raise ValueError("one line of text")
     return text
 

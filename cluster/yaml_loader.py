@@ -15,6 +15,7 @@ MAX_VALUES = 1_000_000  # with every alias expanded
 
 # Text copied from a web page has no-break spaces, which YAML would take for part of a key.
 _PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:-])\xa0+", re.MULTILINE)
+_MARKDOWN_FENCE = re.compile(r"```\w*(\n.*\n)```", re.DOTALL)
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -67,6 +68,8 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value) if loader.numbers else node.value)
 _Loader.add_constructor(_TAG + "float", lambda loader, node: float(node.value) if loader.numbers else node.value)
+# JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
+_Loader.add_constructor(_TAG + "str", lambda _, node: node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
 
 
 def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
@@ -108,6 +111,8 @@ def _load_with_tabs(text: str, max_depth: int, numbers: bool) -> Any:
 
 
 def parse_yaml(text: str, source: str, max_depth: int, numbers: bool) -> Any:
+    if fenced := _MARKDOWN_FENCE.fullmatch(text.strip()):
+        text = fenced[1]
     text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
         try:

@@ -1,6 +1,7 @@
 """Picks the launcher that the settings ask for."""
 
 import importlib.util
+import os
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
@@ -12,6 +13,9 @@ from twostroke.deploy.slurm_cluster import SlurmCluster
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise UserError("Ray is not installed; install twostroke with its `ray` extra: pip install '.[ray]'")
+    # Read as Ray is imported. By default it folds like lines of different workers into one, and colours log files.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
 
 
 def make_cluster(settings: Settings) -> Cluster:

@@ -63,7 +63,9 @@ class Host:
         boot = f"mount -t tmpfs -o mode=755 tmpfs /run && hostname {name} && mkdir {HOME} /run/tmp && echo up"
         namespaces = ["--net", "--pid", "--uts", "--mount", "--mount-proc", "--fork", "--kill-child"]
         command = ["unshare", *namespaces, "bash", "-c", f"{boot}; sleep infinity & wait"]
-        self._holder = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=ENVIRONMENT, cwd="/")
+        self._holder = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=ENVIRONMENT, cwd="/"
+        )
         assert self._holder.stdout.readline() == b"up\n"
         self._init = psutil.Process(self._holder.pid).children()[0]
         self.root = Path(f"/proc/{self._init.pid}/root")

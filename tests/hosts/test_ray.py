@@ -1,7 +1,7 @@
 """The shipped cluster.yaml with the real `ray up`, over ssh, on two hosts."""
 
 import shutil
-import sys
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -33,8 +33,8 @@ OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_F
 NODE = "~/twostroke/deploy/ray-node.sh"
 
 
-def start_sshd(host, key, kernel_cache):
-    variables = ENVIRONMENT | RAY_SETTINGS | OFFLINE_PIP | {"XDG_CACHE_HOME": kernel_cache}
+def start_sshd(host, key):
+    variables = ENVIRONMENT | RAY_SETTINGS | OFFLINE_PIP
     (host.home / ".bashrc").write_text("".join(f"export {name}='{value}'\n" for name, value in variables.items()))
     # Without this file, Ray asks the clouds' metadata services where it is. `ray up` replaces it on the head.
     (host.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -56,7 +56,7 @@ class Laptop:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         Path(HOME, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for host in hosts:
-            start_sshd(host, key, Path.home() / ".cache")
+            start_sshd(host, key)
 
         config = self.checkout / "deploy/cluster.yaml"
         text = config.read_text()
@@ -66,16 +66,21 @@ class Laptop:
             "SSH_USER": "root",
             "~/.ssh/id_ed25519": key,
             "HuggingFaceTB/SmolLM2-135M-Instruct": model,
-            "--decode 1": " ".join(["--decode", "2", *FLAGS]),
+            "--decode 1": " ".join(["--decode 2", "--kernels reference", *FLAGS]),  # a fresh install has none compiled
         }.items():
             assert text.count(placeholder) == 1
             text = text.replace(placeholder, str(value))
         config.write_text(text)
 
-    def ray(self, command, *arguments, **options):
-        ray = Path(sysconfig.get_path("scripts"), "ray")
-        words = [sys.executable, ray, command, "deploy/cluster.yaml", *arguments]
-        return run(*words, cwd=self.checkout, env=ENVIRONMENT | RAY_SETTINGS, timeout=600, **options)
+    def ray(self, command, *arguments):
+        """Returns the output. It goes through a file, since ssh's shared connection would hold a pipe open."""
+        words = [Path(sysconfig.get_path("scripts"), "ray"), command, "deploy/cluster.yaml", *arguments]
+        output = self.checkout.parent / f"ray-{command}.log"
+        with open(output, "w") as file:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            status = subprocess.call(words, cwd=self.checkout, env=ENVIRONMENT | RAY_SETTINGS, **streams)
+        assert status == 0, output.read_text()
+        return output.read_text()
 
 
 def leftovers(hosts):
@@ -86,7 +91,7 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     """One story, since `ray up` is slow, and a host is gone at its end."""
     head, other = hosts = boot(2)
     laptop = Laptop(tmp_path, hosts, tiny_model)
-    output = laptop.ray("up", "--yes", "--no-config-cache").stdout
+    output = laptop.ray("up", "--yes", "--no-config-cache")
     server = server_in(output)
     assert server and server.url == f"http://{head.address}:8000", output
 
@@ -122,7 +127,7 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     assert "groups: 0" in on_head(f'python -c "{census}"').stdout
 
     # Scaling while it serves.
-    assert "2 prefill and 2 decode" in laptop.ray("exec", "twostroke scale --prefill 2").stdout
+    assert "2 prefill and 2 decode" in laptop.ray("exec", "twostroke scale --prefill 2")
     wait_for(lambda: ready("prefill") == ["prefill-0", "prefill-1"], log, timeout=300, interval=0.5)
     assert "1 prefill and 2 decode" in on_head("twostroke scale --prefill 1").stdout
     wait_for(lambda: ready("prefill") == ["prefill-0"] and not any(host.process("prefill-1") for host in hosts), log)

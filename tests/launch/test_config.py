@@ -50,6 +50,9 @@ def test_flags_override_the_environment_which_overrides_the_file(load, monkeypat
         ("cors_origins: http://a, http://b", "cors_origins", ("http://a", "http://b")),
         ("acceptance: 2.5\ndraft_length: 3", "acceptance", "2.5"),
         ("served_model_name: 3.10", "served_model_name", "3.10"),
+        ('{"served_model_name": "a\\u00a0\\ud83d\\udc69\\u200d"}', "served_model_name", "a\xa0\U0001f469\u200d"),
+        ("served_model_name: ''", "served_model_name", None),
+        ("```yaml\nport: 81\n```\n", "port", 81),
         ("api_key: 007", "api_key", "007"),
         ("slurm: true", "port", 0),
     ],
@@ -76,6 +79,8 @@ def test_values_as_people_write_them(load, text, name, value):
         ("acceptance: golden", "needs a fixed --draft-length"),
         ("acceptance: high\ndraft_length: 3", "must be real, golden or a number"),
         ("port_range: 9-1", "--port-range must look like"),
+        ("api_key: ''", "api_key must be some text"),
+        ('model: "a\\nb"', "model must be one line of text"),
         ("secret: short", "at least 16 characters"),
     ],
 )
