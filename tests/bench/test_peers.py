@@ -31,3 +31,33 @@ def test_a_stall_that_straddles_the_span_counts_and_a_pause_between_streams_does
     streams = [Outcome(chunk_times=[0.0, 0.9, 1.4, 1.5]), Outcome(chunk_times=[2.8, 2.9, 3.1, 9.0])]
     figures = peers_rows.gap_figures(streams, 1.0, 3.0)
     assert (figures["count"], figures["max"]) == (4, pytest.approx(500))
+
+
+def test_the_report_relates_speeds_to_the_machines_limits(capsys):
+    def result(server, row, speed, text="same"):
+        figures = {"output_throughput": speed, "median_tpot_ms": 1000 / speed, "median_ttft_ms": 500}
+        prompts = {"mean_ttft_ms": 500, "total_input_tokens": 2000, "completed": 2, "text_sha256": text}
+        return {"server": server, "row": row, "round": 1, "spec_decode_acceptance_length": None} | figures | prompts
+
+    run = {"model": "m", "cores": 2, "processor": "p", "weight_bytes": 2e8, "layer_parameters": 1e8}
+    run |= {"limits": {"bytes_per_second": 4e10, "flops": 8e11}, "memory": {"pss_bytes": 2e9, "processes": 5}}
+    run["results"] = [
+        result("twostroke", "chat1", 200),
+        result("twostroke-no-draft", "chat1", 150),
+        result("twostroke-int8", "chat1", 300, text="other"),
+        result("llama-q8", "chat1", 120),
+        result("twostroke", "long1", 80),
+        result("twostroke-prefill0", "long1", 80, text="other"),
+        {"server": "vllm", "row": "start", "round": 0, "error": "did not start"},
+    ]
+    peers_report.print_run(run)
+    printed = capsys.readouterr().out
+    expected = [
+        "2.50 times",
+        "75% of the bandwidth",
+        "50% of the FLOP/s",
+        "2.00 GB",
+        "1 of 2 comparisons",
+        "FAILED: vllm",
+    ]
+    assert [text for text in expected if text not in printed] == []
