@@ -55,8 +55,8 @@ class Eagle3:
         self.layer.finish(queries, x, batch, caches[0], work)
         hidden = work.take("draft hidden", len(batch), self.spec.hidden)
         kernels.norm(x, self.norm, hidden)
-        kernels.scatter(hidden if self.spec.norm_output else x, rows.slots, chain)
-        self.vocabulary.propose(hidden, batch, rows, work)
+        kernels.scatter(hidden if self.spec.feeds_normed else x, rows.slots, chain)
+        self.vocabulary.propose(hidden if self.spec.scores_normed else x, batch, rows, work)
 
     def _project(self, features: Tensor, out: Tensor, work: Workspace) -> None:
         if self.tap_norms:

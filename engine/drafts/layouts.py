@@ -21,8 +21,9 @@ def describe_draft(folder: Path, config: Config, target: Architecture, target_co
     classes = " ".join(map(str, config.sequence("architectures")))
     if speculators == "eagle3" or (not speculators and _names_eagle3(classes, config)):
         return _eagle3(folder, config, target)
-    if speculators == "dspark" or (not speculators and classes == "Qwen3DSparkModel"):
-        return _dspark(folder, config, target)
+    if speculators == "dspark" or (not speculators and classes in ("Qwen3DSparkModel", "DSparkDraftModel")):
+        nested = config.section("dflash_config").entries  # SpecForge keeps DeepSpec's keys there
+        return _dspark(folder, Config({**config.entries, **nested}, config.source), target)
     if config.get("format") == HEAD_FORMAT and config.get("kind") == "mtp":
         config.whole("version")
         return trained_mtp(folder, Config({**target_config.entries, **config.entries}, config.source), target)
@@ -66,7 +67,9 @@ def _eagle3(folder: Path, config: Config, target: Architecture) -> Eagle3Spec:
         norm_before_residual=config.switch("norm_before_residual"),
         norm_before_fc=config.switch("norm_before_fc"),
         fc_norm=config.switch("fc_norm"),
-        norm_output=speculators and config.switch("norm_output"),  # SpecForge has the key with another meaning
+        # The two layouts give this key different meanings.
+        feeds_normed=speculators and config.switch("norm_output"),
+        scores_normed=speculators or config.switch("norm_output", True),
     )
 
 

@@ -36,7 +36,8 @@ class Eagle3Spec(DraftSpec):
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
-    norm_output: bool  # the next depth reads the state after the final norm
+    feeds_normed: bool  # the next depth reads the state after the final norm
+    scores_normed: bool  # the output layer does
 
 
 @dataclass(frozen=True)

@@ -14,3 +14,11 @@ def family(tmp_path_factory):
         return folder, load_oracle(folder)
 
     return made
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_torch_thread():
+    """On tiny models, and beside a cluster's processes, more threads only wait for each other."""
+    import torch
+
+    torch.set_num_threads(1)

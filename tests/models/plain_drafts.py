@@ -105,7 +105,7 @@ def eagle3(folder, taps, model, hidden_states, tokens, drafts):
         streams = [head.norm(f"fc_norm.{index}", stream) for index, stream in enumerate(streams)]
     features = torch.cat(streams, dim=-1)
     features = head.norm("input_norm", features) if head.config.get("norm_before_fc") else features
-    feeds_normed = "speculators_model_type" in head.config and head.config.get("norm_output")
+    speculators, norm_output = "speculators_model_type" in head.config, head.config.get("norm_output")
 
     def step(states, ids):
         normed = head.norm(f"{prefix}hidden_norm", states)
@@ -113,7 +113,8 @@ def eagle3(folder, taps, model, hidden_states, tokens, drafts):
         residual = normed if head.config.get("norm_before_residual") else states
         state = head.layer(prefix, residual, joined, joined, causal=True)[-1]
         final = head.norm("norm", state)
-        return final if feeds_normed else state, head.widened(head.linear("lm_head", final))
+        scored = state if norm_output is False and not speculators else final
+        return final if norm_output and speculators else state, head.widened(head.linear("lm_head", scored))
 
     return chain(head.linear("fc", features), tokens, drafts, step)
 

@@ -1,5 +1,6 @@
 """Each draft's own logits against an independent implementation. Equal text would prove nothing about them."""
 
+import json
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from tests.models import plain_drafts as plain
 from tests.models.driving import admit, draft_logits, generate, open_runner, oracle_states, pages_of, some_tokens
 from tests.tiny import write_head, write_model
 from tests.tiny_drafts import write_dspark, write_eagle3
-from tests.tiny_families import load_oracle, mtp_oracle
+from tests.tiny_families import edit_config, load_oracle, mtp_oracle
 from twostroke.engine.plan import Entry, Plan
 
 DEPTH = 4
@@ -21,6 +22,7 @@ EAGLE3 = {
         (1, 6, 3),
         {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 5, 2]}, "norm_output": True},
     ),
+    "specforge without its last norm": ("specforge", (2, 3, 4), {"target_layer_ids": [1, 2, 3], "norm_output": False}),
     "speculators": (
         "speculators",
         (1, 2, 3),
@@ -155,6 +157,15 @@ def test_sampled_text_is_unchanged(build, case):
 def test_both_eagle3_layouts_default_to_the_same_taps(tmp_path, layout):
     model = write_model(tmp_path / "model", num_hidden_layers=10)
     assert open_runner(model, write_eagle3(tmp_path / "draft", model, layout)).draft.taps == (2, 5, 7)
+
+
+def test_specforge_s_dspark_layout_reads_like_deepspec_s(family, tmp_path):
+    folder, _ = family("llama")
+    spec = open_runner(folder, write_dspark(tmp_path, folder)).draft.spec
+    config = json.loads((tmp_path / "config.json").read_text())
+    keys = [key for key in config if "markov" in key or "confidence" in key] + ["mask_token_id", "target_layer_ids"]
+    edit_config(tmp_path, *keys, architectures=["DSparkDraftModel"], dflash_config={key: config[key] for key in keys})
+    assert open_runner(folder, tmp_path).draft.spec == spec
 
 
 def test_a_block_that_passes_the_end_of_the_context(family, tmp_path):
