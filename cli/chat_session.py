@@ -79,6 +79,7 @@ class ChatSession:
         self._fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
+        self._in_reasoning = False
 
     def converse(self) -> None:
         interactive = sys.stdin.isatty()
@@ -110,11 +111,12 @@ class ChatSession:
             for chunk in self._server.chunks(self._fields | {"messages": asked}):
                 usage = chunk.get("usage")
                 for choice in chunk["choices"]:
-                    _show(choice)
+                    self._show(choice)
                     answer += choice["delta"].get("content") or ""
         except KeyboardInterrupt:
             pass
         finally:
+            self._end_reasoning()
             if answer:
                 typer.echo()
         self._messages = [*asked, {"role": "assistant", "content": answer}]
@@ -123,16 +125,22 @@ class ChatSession:
             accepted = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens") or 0
             _note(f"{tokens} tokens, {accepted} from drafts, {tokens / (time.monotonic() - started):.0f} tokens/s")
 
+    def _show(self, choice: Json) -> None:
+        delta = choice["delta"]
+        reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        if reasoning:
+            self._in_reasoning = True
+            typer.secho(printable(reasoning), dim=True, nl=False, err=True)
+        if content := delta.get("content"):
+            self._end_reasoning()
+            drafted = max(choice.get("draft_characters", 0) - len(reasoning), 0)
+            coloured = typer.style(printable(content[:drafted]), fg="green") if drafted else ""
+            typer.echo(coloured + printable(content[drafted:]), nl=False)
 
-def _show(choice: Json) -> None:
-    delta = choice["delta"]
-    reasoning, content = delta.get("reasoning") or delta.get("reasoning_content") or "", delta.get("content") or ""
-    drafted = max(choice.get("draft_characters", 0) - len(reasoning), 0)
-    if reasoning:
-        typer.secho(printable(reasoning), dim=True, nl=False, err=True)
-    if drafted:
-        typer.secho(printable(content[:drafted]), fg="green", nl=False)
-    typer.echo(printable(content[drafted:]), nl=False)
+    def _end_reasoning(self) -> None:
+        if self._in_reasoning:
+            self._in_reasoning = False
+            typer.echo(err=True)
 
 
 def _note(text: str) -> None:

@@ -48,7 +48,7 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
     if not isinstance(value, dict):
         raise UserError(f"cannot read {path}: expected a JSON object")
@@ -78,6 +78,8 @@ class Checkpoint:
             value = source.get("eos_token_id")
             if value is not None:
                 ids += value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise UserError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {str(ids)[:80]}")
         return tuple(dict.fromkeys(ids))
 
     @property
@@ -85,10 +87,13 @@ class Checkpoint:
         """The most positions that the model takes: prompt and output together."""
         length = self._positive("max_position_embeddings")
         rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-            # Qwen's instructions add YaRN and leave max_position_embeddings at the unscaled length.
-            original = rope.get("original_max_position_embeddings") or length
-            length = max(length, int(original * rope["factor"]))
+        try:
+            if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+                # Qwen's instructions add YaRN and leave max_position_embeddings at the unscaled length.
+                original = rope.get("original_max_position_embeddings") or length
+                length = max(length, int(float(original) * rope["factor"]))
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            raise UserError(f"{self.folder / 'config.json'} has a malformed rope_scaling: {str(rope)[:120]}") from None
         return length
 
     def max_model_len(self, requested: int | None) -> int:
@@ -139,6 +144,10 @@ def _download(name: str, weights: bool) -> Path:
     except errors.RepositoryNotFoundError:
         raise UserError(f"model {name} is not a folder, and not on Hugging Face (if private, set HF_TOKEN)") from None
     except Exception as error:  # the hub raises its own, its HTTP library's and the disk's errors
+        response = getattr(error.__cause__ or error, "response", None)
+        if (status := getattr(response, "status_code", None)) in (401, 403, 404):
+            problem = f"Hugging Face answers {status} for it; check the name, and HF_TOKEN if it is private"
+            raise UserError(f"model {name} is not a folder, and {problem}") from None
         reason = " ".join(str(error.__cause__ or error).split())[:160]
         raise UserError(f"model {name} is not a folder, and downloading it failed: {reason}") from None
     if not (folder / "config.json").is_file():

@@ -60,7 +60,7 @@ def create_app(model: ServedModel, dispatcher: Dispatcher) -> ASGIApp:
 def _add_get_routes(api: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
     card: Json = {"id": model.name, "object": "model", "created": model.created, "owned_by": "twostroke"}
     card["max_model_len"] = model.context
-    specification = functools.cache(lambda: openapi.describe(POST_ROUTES))
+    specification = functools.cache(lambda: openapi.describe(POST_ROUTES, model.name))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})

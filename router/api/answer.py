@@ -15,7 +15,9 @@ from twostroke.router.api.served_model import ServedModel
 Json = dict[str, Any]
 
 # ASCII only: some clients split a stream's lines at U+2028 and U+0085 too.
-dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_MANY_LOGPROBS = 20_000
+dump = _ENCODER.encode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,11 @@ class Answer(ABC):
             if len(candidates) > self._n:
                 candidates.sort(key=_mean_logprob, reverse=True)
             results += candidates[: self._n]
-        return dump(self._body(results)).encode()
+        body = self._body(results)
+        entries = (entry for text in results for entry in (*(text.logprobs or ()), *(text.prompt_logprobs or ())))
+        if sum(1 + len(entry.top) for entry in entries) > _MANY_LOGPROBS:
+            return "".join(_ENCODER.iterencode(body)).encode()  # slower, but it lets the event loop's thread run
+        return dump(body).encode()
 
     def _prompt_of(self, text: Text) -> tuple[int, list[int]]:
         """The index and the tokens of the prompt that `text` answers."""

@@ -18,7 +18,8 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> tuple[Prompts, Answer
 
     single_call = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedToolChoice)
     constraint = grammar.requested_constraint(body)
-    if functions and body.tool_choice not in (None, "auto"):
+    only_calls = bool(functions) and body.tool_choice not in (None, "auto")
+    if only_calls:
         constraint = grammar.calls_constraint(functions, single_call)
     elif functions and constraint:
         constraint = grammar.either(constraint, grammar.calls_constraint(functions, single_call))
@@ -32,6 +33,7 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> tuple[Prompts, Answer
         starts_in_reasoning=starts_in_reasoning,
         tool_format=tool_format,
         bare_calls=tool_format.bare if tool_format else bool(functions),
+        only_calls=only_calls,
         schemas={function.name: function.parameters or {} for function in functions},
         single_call=single_call,
     )

@@ -49,7 +49,9 @@ def calls_constraint(functions: list[Function], single: bool) -> Constraint:
     alternatives = []
     for function in functions:
         schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        opening = _quote(f'{{"name": {_quote(function.name)}, "arguments": ')
+        # Piece by piece, as the JSON compiler cuts them: the lexer is greedy, and would never leave a longer literal.
+        pieces = ("{", '"name"', ": ", _quote(function.name), ", ", '"arguments"', ": ")
+        opening = " ".join(map(_quote, pieces))
         alternatives.append(f'{opening} {_json(schema, lenient=not function.strict)} "}}"')
     calls = "call" if single else r'call ("\n" call)*'
     return Constraint("tools", f"{calls}\ncall: {' | '.join(alternatives)}")
@@ -101,7 +103,7 @@ def _json(schema: dict[str, Any], lenient: bool = False) -> str:
 def _regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern)}/" if pattern else '""'
+    return f"/{regex_to_lark(pattern, use_ascii='d')}/" if pattern else '""'
 
 
 def _quote(text: str) -> str:

@@ -52,5 +52,5 @@ async def _compile(source: bytes) -> str:
     )
     output, _ = await child.communicate(source)
     if child.returncode:
-        return f"too complex to compile within {limits.GRAMMAR_SECONDS} s and 1 GiB"
+        return f"the grammar compiler failed on it, or needed more than {limits.GRAMMAR_SECONDS} s and 1 GiB"
     return output.decode().strip().partition("\n")[0][:500]

@@ -180,6 +180,7 @@ _GETS: dict[str, tuple[str, Any, tuple[int, ...]]] = {
     "/metrics": ("Prometheus metrics", "text/plain", (401,)),
     "/": ("A page to chat and to watch the cluster", "text/html", (401,)),
 }
+_EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 _FAILURES = {
     400: "The request is invalid, or can never fit",
     401: "The API key is missing or wrong",
@@ -193,7 +194,7 @@ _FAILURES = {
 }
 
 
-def describe(routes: Sequence[Route]) -> Json:
+def describe(routes: Sequence[Route], model_name: str) -> Json:
     replies = [*_REPLIES.values(), *(reply for _, reply, _ in _GETS.values() if not isinstance(reply, str))]
     types = [Error, *replies, *(route.body for route in routes)]
     references, definitions = TypeAdapter.json_schemas(
@@ -211,12 +212,13 @@ def describe(routes: Sequence[Route]) -> Json:
 
     paths: Json = {}
     for route in routes:
-        events = content("text/event-stream") if "stream" in route.body.model_fields else {}
+        definitions["$defs"][route.body.__name__]["properties"]["model"] = {"enum": [model_name, None]}
+        events = {"text/event-stream": {"schema": _EVENT}} if "stream" in route.body.model_fields else {}
         post = operation(route.summary, content(_REPLIES[route.path]) | events, list(_FAILURES))
         paths[route.path] = {"post": post | {"requestBody": {"required": True, "content": content(route.body)}}}
     for path, (summary, reply, failures) in _GETS.items():
         paths[path] = {"get": operation(summary, content(reply), failures)}
-    model = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+    model = {"name": "model", "in": "path", "required": True, "schema": {"enum": [model_name]}}
     paths["/v1/models/{model}"]["parameters"] = [model]
     paths["/health"]["get"]["security"] = []
     keys = {"bearer": {"type": "http", "scheme": "bearer"}}

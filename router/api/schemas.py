@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests, with vLLM's additions."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -10,6 +11,13 @@ from twostroke.router.api import limits
 def _whole(value: Any) -> Any:
     """JSON doesn't tell 5 from 5.0, so both are integers."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _at_most(most: int, value: Any) -> Any:
+    """pydantic would first check every entry of an object, and make an error of each."""
+    if isinstance(value, dict) and len(value) > most:
+        raise ValueError(f"at most {most} entries are allowed")
+    return value
 
 
 def items(most: int, fewest: int = 0) -> Any:
@@ -29,6 +37,9 @@ StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], items(limits.STOP_STRINGS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[
+    dict[str, Bias], Field(max_length=limits.LOGIT_BIAS), BeforeValidator(partial(_at_most, limits.LOGIT_BIAS))
+]
 Alternatives = Annotated[list[str], items(limits.GRAMMAR_CHOICES, 1)]
 JsonObject = dict[str, Any]
 
@@ -39,7 +50,9 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in _at_most(limits.FIELDS, value).items() if item is not None}
 
 
 class StreamOptions(Schema):
@@ -80,7 +93,7 @@ class GenerationRequest(Schema):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[str, Bias], Field(max_length=limits.LOGIT_BIAS)] | None = None
+    logit_bias: Biases | None = None
 
     max_completion_tokens: PositiveCount | None = None
     min_tokens: Count | None = None

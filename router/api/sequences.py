@@ -14,6 +14,7 @@ from twostroke.router.api.schemas import GenerationRequest
 from twostroke.router.api.served_model import ServedModel, too_long
 from twostroke.router.stream import Request
 
+_BIAS_BYTES = 16
 _COLDEST = 1e-5  # a lower temperature is greedy: dividing by it could overflow
 
 
@@ -46,11 +47,16 @@ def make_sequences(
         skip_special_tokens=body.skip_special_tokens is not False and not prompts.needs_special_tokens,
         continues_prompt=prompts.continues_prompt,
     )
+    total = count * len(prompts.token_ids)
+    _check_repeated_size(params, options, total)
+    if params.logprobs is not None and not body.stream:
+        room = limits.LOGPROB_ENTRIES // (total * (params.logprobs + 1))
+        prompts = dataclasses.replace(prompts, default_max_tokens=min(prompts.default_max_tokens, room))
     sequences: list[Request] = []
     for prompt in prompts.token_ids:
         max_tokens = _max_tokens(body, prompts, len(prompt), model, kv_limit)
         for choice in range(count):
-            name = request_id if count * len(prompts.token_ids) == 1 else f"{request_id}-{len(sequences)}"
+            name = request_id if total == 1 else f"{request_id}-{len(sequences)}"
             own = dataclasses.replace(params, max_tokens=max_tokens, choice=choice)
             sequences.append(Request(name, prompt, own, options))
     _check_logprob_volume(body, sequences)
@@ -126,6 +132,15 @@ def _logit_bias(given: dict[str, float], model: ServedModel) -> tuple[tuple[int,
         raise invalid("logit_bias", "its keys must be token ids") from None
     model.check_ids(list(biases), "logit_bias")
     return tuple((token, bias) for token, bias in sorted(biases.items()) if bias)
+
+
+def _check_repeated_size(params: SamplingParams, options: TextOptions, sequences: int) -> None:
+    size = len(params.grammar or "") + sum(map(len, options.stop)) + _BIAS_BYTES * len(params.logit_bias)
+    if size * sequences > limits.REPEATED_BYTES:
+        problem = (
+            f"with this grammar, stop and logit_bias, prompts times choices may be {limits.REPEATED_BYTES // size}"
+        )
+        raise invalid("n", f"{problem} at most")
 
 
 def _check_logprob_volume(body: GenerationRequest, sequences: list[Request]) -> None:

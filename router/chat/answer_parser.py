@@ -30,6 +30,7 @@ class AnswerForm:
     starts_in_reasoning: bool = False  # the prompt ends behind the opening tag
     tool_format: ToolFormat | None = None
     bare_calls: bool = False  # calls may start the answer as plain JSON objects
+    only_calls: bool = False  # a grammar allows nothing else, so other text is a call that was cut short
     schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
     single_call: bool = False
 
@@ -105,7 +106,8 @@ class AnswerParser:
         self._spaces, self._after_markup = "", True
 
     def _add_content(self, text: str) -> None:
-        self._add_trimmed("content", text)
+        if not self._form.only_calls:
+            self._add_trimmed("content", text)
 
     def _add_trimmed(self, kind: Kind, text: str) -> None:
         if self._after_markup:

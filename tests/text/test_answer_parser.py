@@ -16,7 +16,8 @@ CALL, SEP, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜too
 TWO_CALLS = [
     (
         "hermes",
-        '<tool_call>\n{"name": "count", "arguments": {"n": 7}}\n</tool_call>\n<tool_call>\n{"name": "ping"}</tool_call>',
+        '<tool_call>\n{"name": "count", "arguments": {"n": 7}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "ping"}</tool_call>',
     ),
     ("llama3_json", '{"name": "count", "parameters": {"n": 7}}; {"name": "ping", "parameters": {}}'),
     ("llama3_json", '<|python_tag|>{"type": "function", "name": "count", "parameters": {"n": 7}}\n{"name": "ping"}'),

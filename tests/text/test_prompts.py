@@ -178,6 +178,10 @@ def test_only_a_defaulted_length_shrinks_to_the_pool(byte_level):
     assert completion(model, 10, prompt=[5] * 4, max_tokens=50).params.max_tokens == 50
 
 
+def test_a_defaulted_length_shrinks_to_the_logprobs_that_a_response_holds(byte_level):
+    assert chat(served(byte_level), logprobs=True, top_logprobs=19, n=100).params.max_tokens == 500
+
+
 def test_only_the_start_of_a_huge_prompt_is_tokenized(byte_level):
     model, lengths = served(byte_level), []
 
@@ -207,6 +211,15 @@ def test_a_wrong_model_is_one_line(model, reason):
 def test_yarn_extends_the_context(tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert Checkpoint(tmp_path, {"max_position_embeddings": 40960, "rope_scaling": rope}, {}).context_length == 131072
+
+
+@pytest.mark.parametrize("rope", ["yarn", {"type": "yarn", "factor": "4"}])
+def test_a_malformed_config_is_named(tmp_path, rope):
+    checkpoint = Checkpoint(tmp_path, {"max_position_embeddings": 9, "rope_scaling": rope, "eos_token_id": "</s>"}, {})
+    with pytest.raises(UserError, match="rope_scaling"):
+        checkpoint.max_model_len(None)
+    with pytest.raises(UserError, match="eos_token_id"):
+        _ = checkpoint.eos_token_ids
 
 
 def test_a_damaged_tokenizer_cache_is_rebuilt(byte_level, tmp_path, monkeypatch):
