@@ -151,7 +151,8 @@ class Coordinator:
                 self._on_text(entry, message, now)
             case m.Reserved() if entry.stage is Stage.ADMITTED:
                 self._on_reserved(entry, message.held_tokens, now)
-            case m.Decoding() if entry.stage is Stage.PREFILLING:
+            case m.Decoding() if entry.stage is Stage.PREFILLING and entry.prefill and entry.decode:
+                self._placement.link_worked(entry.prefill, entry.decode)
                 self._start_decoding(entry)
             case m.Dropped():
                 if message.reason == "link" and entry.prefill and entry.decode:

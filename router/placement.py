@@ -1,10 +1,12 @@
 """Chooses workers by cached prefix and load. What each worker holds is estimated from what was sent to it."""
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from twostroke.cluster.membership import Member
 from twostroke.cluster.settings import PAGE_TOKENS
@@ -13,7 +15,15 @@ from twostroke.router.journal import Entry
 MOST_PAGES_TRACKED = 2**16  # for each worker
 STICKY_TOKENS = 3 * PAGE_TOKENS  # a shorter prefix, such as a chat template's opening, isn't worth any imbalance
 SPARE_REQUESTS = 4  # a prefix draws requests until its worker has twice the lightest load, and this many more
-BROKEN_LINK_SECONDS = 10.0
+SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS = 10.0, 600.0  # of a pair whose link broke
+
+
+class _Rest(NamedTuple):
+    until: float
+    seconds: float
+
+
+_NO_REST = _Rest(-math.inf, 0.0)
 
 
 @dataclass
@@ -22,7 +32,7 @@ class _Worker:
     pages: OrderedDict[int, None] = field(default_factory=OrderedDict)  # least recently used first
     prompt_tokens: int = 0  # that it has yet to compute
     turn: int = 0  # when it was last chosen: equals take turns
-    broken_until: dict[str, float] = field(default_factory=dict)  # by decode worker
+    rests: dict[Member | None, _Rest] = field(default_factory=dict)  # by decode worker
 
     def cached_tokens(self, hashes: Sequence[int]) -> int:
         # A page is never kept without those before it, so the first missing one can be found by bisection.
@@ -47,6 +57,8 @@ class Placement:
 
     def remove(self, member: Member) -> None:
         del self._workers[member]
+        for worker in self._workers.values():
+            worker.rests.pop(member, None)
 
     def choose_detokenizer(self, members: Sequence[Member]) -> Member:
         return min(members, key=lambda member: len(member.requests))
@@ -65,11 +77,11 @@ class Placement:
     def choose_prefill(self, entry: Entry, members: Sequence[Member], held_tokens: int, now: float) -> Member | None:
         """The prefill worker that should be done soonest; None if the decode worker is to compute the rest itself."""
         hashes = _page_hashes(entry)
-        decode = entry.decode.id if entry.decode else ""
         missing = {
             member: entry.length - self._workers[member].cached_tokens(hashes)
             for member in members
-            if self._workers[member].broken_until.get(decode, now) <= now and entry.length < member.join.max_length
+            if self._workers[member].rests.get(entry.decode, _NO_REST).until <= now
+            and entry.length < member.join.max_length
         }
         if not missing:
             return None
@@ -95,9 +107,15 @@ class Placement:
             self._workers[entry.decode].remember(_page_hashes(entry))
 
     def link_broke(self, prefill: Member, decode: Member, now: float) -> None:
-        worker = self._workers[prefill]
-        worker.broken_until = {peer: until for peer, until in worker.broken_until.items() if until > now}
-        worker.broken_until[decode.id] = now + BROKEN_LINK_SECONDS
+        """Rest the pair, for longer each time: behind a firewall, every try holds its requests up until a timeout."""
+        rests = self._workers[prefill].rests
+        last = rests.get(decode, _NO_REST)
+        if last.until <= now:
+            seconds = min(max(2 * last.seconds, SHORTEST_REST_SECONDS), LONGEST_REST_SECONDS)
+            rests[decode] = _Rest(now + seconds, seconds)
+
+    def link_worked(self, prefill: Member, decode: Member) -> None:
+        self._workers[prefill].rests.pop(decode, None)
 
     def _take(self, member: Member, hashes: Sequence[int]) -> Member:
         self._workers[member].turn = next(self._turns)

@@ -30,6 +30,7 @@ class Report:
     faults: Counter = field(default_factory=Counter)
     readmitted_after: defaultdict = field(default_factory=lambda: defaultdict(list))
     readmissions: float = 0
+    taken_for_dead: float = 0
     answers: int = 0
     failures: list = field(default_factory=list)
     longest_pause: float = 0.0
@@ -40,7 +41,9 @@ class Report:
     def __str__(self):
         lines = [f"{count:4} x {kind} {role}" for (role, kind), count in sorted(self.faults.items())]
         lines.append(f"{self.answers} answers, {len(self.failures)} failed or changed; pages in use are back at 0")
-        lines.append(f"{self.readmissions:.0f} requests admitted again")
+        lines.append(
+            f"{self.taken_for_dead:.0f} processes taken for dead, {self.readmissions:.0f} requests admitted again"
+        )
         for kind, limit in DEADLINES.items():
             if times := self.readmitted_after[kind]:
                 median, longest = statistics.median(times), max(times)
@@ -98,7 +101,7 @@ def disturb(cluster, faults, rng, max_tokens=200):
     requests = varied_requests(2 * STREAMS, max_tokens, lengths=(1, 40, 300, 700, 1500), seed=rng.random())
     cases = list(zip(requests, complete_all(cluster, requests), strict=True))
     report, stop, running, lock = Report(), threading.Event(), threading.Event(), threading.Lock()
-    before = cluster.metric("twostroke_readmissions_total")
+    before, lost = cluster.metric("twostroke_readmissions_total"), cluster.metric("twostroke_workers_lost_total")
     clients = [
         threading.Thread(
             target=stream_until, args=(stop, running, cluster, cases, random.Random(rng.random()), report, lock)
@@ -125,6 +128,7 @@ def disturb(cluster, faults, rng, max_tokens=200):
             client.join()
     wait_until_idle(cluster)
     report.readmissions = cluster.metric("twostroke_readmissions_total") - before
+    report.taken_for_dead = cluster.metric("twostroke_workers_lost_total") - lost
     return report
 
 
