@@ -103,6 +103,8 @@ class Settings:
         _ = self.ports
         if self.ray and self.slurm:
             raise UserError("--ray and --slurm exclude each other")
+        if self.kernels == "reference" and not {self.activations, self.kv_dtype} <= {"auto", "float32"}:
+            raise UserError("--kernels reference runs in float32, so it takes no other --activations or --kv-dtype")
         if self.device == "cuda" and self.kernels == "cpu":
             raise UserError("--kernels cpu cannot run on --device cuda")
 

@@ -33,8 +33,8 @@ OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_F
 NODE = "~/twostroke/deploy/ray-node.sh"
 
 
-def start_sshd(host, key):
-    variables = ENVIRONMENT | RAY_SETTINGS | OFFLINE_PIP
+def start_sshd(host, key, kernel_cache):
+    variables = ENVIRONMENT | RAY_SETTINGS | OFFLINE_PIP | {"XDG_CACHE_HOME": kernel_cache}
     (host.home / ".bashrc").write_text("".join(f"export {name}='{value}'\n" for name, value in variables.items()))
     # Without this file, Ray asks the clouds' metadata services where it is. `ray up` replaces it on the head.
     (host.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -56,7 +56,7 @@ class Laptop:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         Path(HOME, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for host in hosts:
-            start_sshd(host, key)
+            start_sshd(host, key, Path.home() / ".cache")
 
         config = self.checkout / "deploy/cluster.yaml"
         text = config.read_text()
@@ -66,7 +66,7 @@ class Laptop:
             "SSH_USER": "root",
             "~/.ssh/id_ed25519": key,
             "HuggingFaceTB/SmolLM2-135M-Instruct": model,
-            "--decode 1": " ".join(["--decode 2", "--kernels reference", *FLAGS]),  # a fresh install has none compiled
+            "--decode 1": " ".join(["--decode", "2", *FLAGS]),
         }.items():
             assert text.count(placeholder) == 1
             text = text.replace(placeholder, str(value))
