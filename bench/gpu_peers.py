@@ -28,7 +28,7 @@ def mean_seconds(kernels: GpuKernels, works: list[Callable[[], Any]]) -> float:
 def copy_bandwidth(kernels: GpuKernels, workload: Workload) -> float:
     """Bytes read and written in a second."""
     source = torch.rand(workload.flushing_bytes // 4, device=kernels.device)
-    copy = partial(kernels.call, partial(torch.empty_like(source).copy_, source))
+    copy = partial(kernels.gpu.run, partial(torch.empty_like(source).copy_, source))
     return 2 * source.nbytes / mean_seconds(kernels, [copy] * 8)
 
 
@@ -60,11 +60,9 @@ def attention_seconds(
     for _ in range(min(max(workload.flushing_bytes // layer_bytes, 1), 2 * sizes.layers)):
         cache = kernels.cache(requests * count, sizes.kv, sizes.head).normal_()
         ours.append(partial(kernels.attention, queries, rows, heads, cache, out))
-        kv = random(2, requests, sizes.kv, keys, sizes.head)
-        sdpa: Callable[[], Any] = partial(
-            scaled_dot_product_attention, by_head, *kv, is_causal=new > 1, enable_gqa=True
-        )
-        theirs.append(partial(kernels.call, sdpa))
+        key, value = random(2, requests, sizes.kv, keys, sizes.head)
+        sdpa = partial(scaled_dot_product_attention, by_head, key, value, is_causal=new > 1, enable_gqa=True)
+        theirs.append(partial(kernels.gpu.run, sdpa))
     return mean_seconds(kernels, ours), mean_seconds(kernels, theirs)
 
 

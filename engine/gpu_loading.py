@@ -102,6 +102,7 @@ def start_on_gpu(settings: Settings, kernels: Kernels, assembly: Assembly, limit
     pages = ranks.least(count_pool_pages(settings, memory, held_with_trial - memory.held, page_bytes, limits.tokens))
 
     runner = make_runner(pages)
+    rehearse(runner, other_steps(runner))  # again, since on AMD a cache above 2 GiB takes other code
     kernels.graphs.eager = True
     rehearse(runner, common_steps(runner, lengths))
     kernels.graphs.eager = False

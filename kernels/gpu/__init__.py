@@ -45,7 +45,7 @@ class GpuKernels(GroupedKernels):
 
     def tune(self) -> None:
         """Pick the fastest products for the matrices made so far. Call it before the first step."""
-        if not self.reproducible:
+        if not self.reproducible and self.dtype != torch.float32:  # float32 is for tests, not for speed
             alive = [(data, gated) for held, gated in self._weights if (data := held()) is not None]
             self._linear.tune([Matrix(data, len(data) // (1 + gated), data.shape[1], gated) for data, gated in alive])
 

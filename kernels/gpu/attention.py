@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Paged attention over a ragged batch, grouped-query or latent, for prompts, decoding and verification alike.
 
 A lane is one query head of one row. A program takes a tile of one request's lanes that share a KV head, so that drafts

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,11 +129,7 @@ class Cuda(Device):
             torch.mm(square, square.T)
             torch.addmm(square[0], square, square.T)
         self._capturing.synchronize()
-
-        def allocate() -> None:
-            torch.zeros(1, device=self.place)
-
-        return self.capture(allocate)
+        return self.capture(partial(torch.zeros, 1, device=self.place))
 
     def run(self, work: Action) -> None:
         work()

@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Mixtures of experts: routing, and products grouped by expert. Grids follow from shapes alone, so graphs hold."""
 
 import torch

@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Programmatic dependent launch, on Hopper and later: a kernel is set up while the one before it still runs.
 
 A decoding step is some hundreds of kernels of a few microseconds each, so the gaps between them count. Every kernel

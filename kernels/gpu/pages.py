@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Copies pages between the caches and the link's buffer, every layer in one launch."""
 
 import itertools

@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Matrix products in Triton, with the bias, the gated activation and the residual sum fused in.
 
 One program sums a whole output, in order along the inputs. So under one tile a row's bits depend on that row alone.

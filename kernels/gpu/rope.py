@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Rotary positions, fused with the write to the KV cache.
 
 A page is [2 * kv heads, PAGE_TOKENS, size], keys before values; under latent attention, [PAGE_TOKENS, rank + rotated].

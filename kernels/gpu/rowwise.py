@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Operations that treat each row alone: copies by index, the norm, the activation, and the sum over experts."""
 
 import triton

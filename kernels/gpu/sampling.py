@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """Seeded sampling, one program for each row, without a sort: top-k and top-p are each a search for a threshold."""
 
 import triton

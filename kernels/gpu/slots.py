@@ -1,3 +1,5 @@
+# Triton gives annotations a meaning of its own, so kernels have none but constexpr.
+# mypy: allow-untyped-defs
 """The two ends of a step: rows are laid out from the slots, and verification advances the slots."""
 
 import triton

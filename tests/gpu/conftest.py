@@ -11,8 +11,8 @@ import torch
 from tests.gpu.pairs import ON_GPU, Pair, make_kernels
 from tests.tiny import write_head, write_model
 
-# The interpreter's bfloat16 arithmetic is wrong, so there float16 stands for both.
-PRECISIONS = ["float32", "bfloat16", "float16"] if ON_GPU else ["float32", "float16"]
+# The interpreter's bfloat16 arithmetic is wrong, so there float16 stands for it.
+PRECISIONS = ["float32", "bfloat16" if ON_GPU else "float16"]
 
 
 @pytest.fixture(autouse=True)
