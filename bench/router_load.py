@@ -16,8 +16,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+import aiohttp
 import psutil
 
 from twostroke.bench.simulated_workers import run_workers
@@ -57,9 +59,7 @@ def _role(role: str, model: str, *flags: str) -> Iterator[psutil.Process]:
             process.terminate()
 
 
-async def _cluster_state(url: str) -> dict:
-    import aiohttp
-
+async def _cluster_state(url: str) -> dict[str, Any]:
     async with aiohttp.request("GET", f"{url}/cluster") as response:
         return await response.json()
 
