@@ -6,6 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := bench cli cluster decode deploy distill engine prefill router
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 
 .PHONY: help install serve test lint format chaos fuzz-api test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers tree
@@ -54,7 +55,7 @@ test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network nam
 
 # These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs torch, triton and pytest.
 test-gpu: tree ## Test the kernels and the engine on a GPU
-	TRITON_INTERPRET=0 PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m pytest -q --confcutdir=tests/gpu tests/gpu $(ARGS)
+	TRITON_INTERPRET=0 PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m pytest -q $(GPU_JOBS) --confcutdir=tests/gpu tests/gpu $(ARGS)
 
 bench-gpu: tree ## Benchmark a GPU, on random weights
 	PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m twostroke.bench.gpu $(ARGS)
