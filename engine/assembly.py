@@ -47,7 +47,7 @@ def assemble(
     sharding = f"/tp{ranks.size}" if ranks.size > 1 else ""
     identity = Identity(
         model=blueprint.fingerprint,
-        precision=settings.quantize or weights.precisions()[1],
+        precision=settings.quantize or _running_precision(kernels, weights.precisions()[1]),
         kv_layout=kernels.kv_layout + sharding,
         arithmetic=kernels.arithmetic + sharding,
         draft_kind=blueprint.draft_kind,
@@ -66,9 +66,14 @@ def assemble(
         draft=blueprint.fingerprint if dummy or native else fingerprint(spec.folder),
         draft_source=str(spec.folder),
         draft_stored_precision=stored,
-        draft_precision=settings.draft_quantize or widened,
+        draft_precision=settings.draft_quantize or _running_precision(kernels, widened),
     )
     return Assembly(model, draft, identity, spec.most_drafts)
+
+
+def _running_precision(kernels: Kernels, loaded: str) -> str:
+    """A GPU's products take one type on both sides, so there every weight is converted to the activations'."""
+    return str(kernels.dtype).removeprefix("torch.") if kernels.name == "gpu" else loaded
 
 
 def _build_draft(load: Loader, spec: DraftSpec, target: Transformer) -> Draft:
