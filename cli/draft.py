@@ -24,7 +24,7 @@ def train(
     prompts: Annotated[Path | None, Option(help="Text (one a line), JSON Lines or JSON. Default: built in.")] = None,
     num_prompts: Annotated[
         int | None,
-        Option(min=1, max=10 * _MILLION, help="Rounded up to a multiple of 64. Default: 6400, or all of the file's."),
+        Option(min=1, max=10 * _MILLION, help="Rounded up to a multiple of 64. Default: 4352, or all of the file's."),
     ] = None,
     max_tokens: Annotated[int, Option(min=2, max=32768, help="Most tokens in an answer.")] = Options.max_tokens,
     epochs: Annotated[int, Option(min=1, max=1000, help="Passes over the answers.")] = Options.epochs,

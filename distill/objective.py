@@ -9,37 +9,25 @@ from torch.nn import functional
 from twostroke.distill.batches import Batch
 from twostroke.distill.heads.base import Guesses, Vocabulary
 
-TEMPERATURE = 0.7
-STUDENT = 0.7
-STATE_WEIGHT = 5.0
-HARD = 0.0
-POINTER_WEIGHT = 0.5
-DEEP = 1.0
-CONFIDENCE_WEIGHT = 0.2
+_TEMPERATURE = 0.7  # of both distributions: the likeliest tokens matter most, and the head's scale stays the target's
+_STATE_WEIGHT = 4.0
+_CONFIDENCE_WEIGHT = 0.2
 
 
 def loss(batch: Batch, vocabulary: Vocabulary, guesses: Sequence[Guesses]) -> Tensor:
     """Cross-entropy against the target's distribution, plus the distance to its state, for each anchor."""
     with torch.no_grad():
-        teacher = vocabulary.logits(batch.hidden / TEMPERATURE).softmax(-1)
+        teacher = vocabulary.logits(batch.hidden / _TEMPERATURE).softmax(-1)
         spread = batch.hidden[batch.anchors].std(0, correction=0) + 1e-3
     total = batch.hidden.new_zeros(())
     for depth, guess in enumerate(guesses):
         rows = guess.anchors + depth
-        lp = (guess.logits / STUDENT).log_softmax(-1)
-        t = teacher[rows]
-        part = -(lp * t).sum()
-        if HARD:
-            part = part - HARD * (lp.exp() * t).sum()
-        part = part + STATE_WEIGHT * ((guess.states - batch.hidden[rows]) / spread).square().mean(-1).sum()
+        total = total + functional.cross_entropy(guess.logits / _TEMPERATURE, teacher[rows], reduction="sum")
+        total = total + _STATE_WEIGHT * ((guess.states - batch.hidden[rows]) / spread).square().mean(-1).sum()
         if guess.confidence is not None:
-            surprise = functional.binary_cross_entropy_with_logits(
-                guess.confidence, guess.right.float(), reduction="sum"
-            )
-            part = part + CONFIDENCE_WEIGHT * surprise
-        if guess.pointer_loss is not None:
-            part = part + POINTER_WEIGHT * guess.pointer_loss
-        total = total + part * (DEEP if depth else 1)
+            right = guess.right.float()
+            surprise = functional.binary_cross_entropy_with_logits(guess.confidence, right, reduction="sum")
+            total = total + _CONFIDENCE_WEIGHT * surprise
     return total / len(batch.anchors)
 
 

@@ -8,10 +8,10 @@ hook, and always computes in bfloat16, which is very slow on processors that lac
 import torch
 from torch import Tensor, nn
 
-MOMENTUM = 0.9
-DAMPING = 0.1
-VECTOR_RATE = 0.1
-DECAY = 0.02
+_MOMENTUM = 0.9
+_DAMPING = 0.05
+_VECTOR_RATE = 0.1
+_DECAY = 0.02
 _SAMPLED_ROWS = 512
 _REFRESH_STEPS = 16
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -56,14 +56,14 @@ class _Matrix(nn.Module):
         if step % _REFRESH_STEPS == 0 or step in (1, 2, 4, 8):
             self._refresh()
         assert weight.grad is not None
-        self.momentum.lerp_(weight.grad, 1 - MOMENTUM)
-        direction = weight.grad.lerp(self.momentum, MOMENTUM).to(self.whitening.dtype)
+        self.momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+        direction = weight.grad.lerp(self.momentum, _MOMENTUM).to(self.whitening.dtype)
         change = orthogonalize(direction @ self.whitening.T) @ self.whitening
-        weight.mul_(1 - rate * DECAY).sub_(change, alpha=rate * max(1, weight.shape[0] / weight.shape[1]) ** 0.5)
+        weight.mul_(1 - rate * _DECAY).sub_(change, alpha=rate * max(1, weight.shape[0] / weight.shape[1]) ** 0.5)
 
     def _refresh(self) -> None:
         variances = self.covariance.diagonal()
-        damping = DAMPING * (variances + variances.median()) / 2 + 1e-12
+        damping = _DAMPING * (variances + variances.median()) / 2 + 1e-12
         while True:
             factor, failed = torch.linalg.cholesky_ex(self.covariance + damping.diag())
             if not failed or not damping.isfinite().all():
@@ -89,7 +89,7 @@ class _Vector(nn.Module):
         assert weight.grad is not None
         self.mean.lerp_(weight.grad, max(1 / (step + 1), 0.1))
         self.square.lerp_(weight.grad.square(), max(1 / (step + 1), 0.02))
-        weight.sub_(self.scale * self.mean / (self.square.sqrt() + 1e-12), alpha=rate * VECTOR_RATE)
+        weight.sub_(self.scale * self.mean / (self.square.sqrt() + 1e-12), alpha=rate * _VECTOR_RATE)
 
 
 class Optimizer(nn.Module):

@@ -21,7 +21,7 @@ class Options:
     max_tokens: int = 256
     epochs: int = 2
     batch_tokens: int = 2048
-    learning_rate: float = 0.015
+    learning_rate: float = 0.007
     depth: int = 3
     draft_vocab_size: int = 16384
     intermediate_size: int | None = None

@@ -26,6 +26,7 @@ from twostroke.distill.storage import FORMAT, AnswerStore, write_tensors
 from twostroke.distill.target import Target
 from twostroke.distill.trainer import Trainer
 from twostroke.engine.weights import fingerprint
+from twostroke.kernels.cpu.processor import usable_cores
 
 HEADS: dict[Kind, type[Head]] = {Kind.MTP: MtpHead, Kind.EAGLE3: Eagle3Head, Kind.DSPARK: DsparkHead}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 160
@@ -82,7 +83,7 @@ def _train_head(
     intermediate_size = options.intermediate_size or target.usual_intermediate_size
     run = hashlib.sha256(json.dumps([FORMAT, record, intermediate_size]).encode()).hexdigest()[:12]
 
-    torch.set_num_threads(options.threads or len(os.sched_getaffinity(0)))
+    torch.set_num_threads(options.threads or usable_cores())
     torch.manual_seed(options.seed)
     head = HEADS[options.kind](target, intermediate_size).to(target.output.device)
     say(f"Training on {len(training):,} answers ({record['answer_tokens']:,} tokens), with {len(held_out)} held out")

@@ -21,7 +21,7 @@ _NUMBERS = {"small": (2, 9), "medium": (10, 95), "large": (100, 990)}
 _SYSTEM_PROMPT_SHARE = 0.06
 _FOLLOW_UP_SHARE = 0.08
 _SAMPLED_EVERY = 8
-_USUAL_COUNT = 6400
+_USUAL_COUNT = 4352
 
 
 class PromptSource(Protocol):

@@ -21,7 +21,6 @@ _CANDIDATE_TOKENS = 3072
 _FITTING_TOKENS = 32768  # for the head's first weights
 _WARM_UP_STEPS = 8
 _DECAY_SHARE = 0.7
-_GUIDED_SHARE = 0.6  # of the steps, which add the pointer loss
 _SAVE_SECONDS = 60
 
 
@@ -80,7 +79,6 @@ class Trainer:
         batch = batches.collate(self._schedule[step], self._device, random.Random(f"{options.seed}/{step}"))
         candidates = batches.candidate_tokens(batch, self._ranking, _CANDIDATE_TOKENS, step)
         vocabulary = Vocabulary.of(self.head.target, candidates)
-        self.head.guided = step < _GUIDED_SHARE * self.steps
         with self._autocast():
             guesses = self.head.guess(batch, vocabulary, options.depth)
             loss = objective.loss(batch, vocabulary, guesses)

@@ -36,14 +36,12 @@ class Guesses:
     logits: Tensor  # [n, vocabulary]
     right: Tensor  # [n] whether its best token is the answer's
     confidence: Tensor | None = None  # [n] logits of `right`, from a head that estimates it
-    pointer_loss: Tensor | None = None
 
 
 class Head(nn.Module, ABC):
     """A draft in training. The target's embedding and output layer are shared, and frozen."""
 
     reduces_vocabulary = True
-    guided = False  # whether `guess` should give a pointer loss
 
     def __init__(self, target: Target, intermediate_size: int) -> None:
         super().__init__()

@@ -1,13 +1,12 @@
 """Heads that draft one token at a time, each from their own output for the one before."""
 
 from abc import abstractmethod
-from dataclasses import replace
 
 from torch import Tensor
 
 from twostroke.distill.batches import Batch
 from twostroke.distill.heads.base import Guesses, Head, Vocabulary, judge
-from twostroke.distill.heads.layers import Attention, Keys, Mlp, Norm, pointer_loss
+from twostroke.distill.heads.layers import Attention, Keys, Mlp, Norm
 from twostroke.distill.target import Target
 
 
@@ -32,13 +31,17 @@ class ChainHead(Head):
     def leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The output layer's input, and the feedback for the next depth."""
 
-    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+    def _begin(self, batch: Batch) -> tuple[Tensor, Tensor, Keys]:
+        """What `enter` gives at the anchors, and the keys of every row."""
         rows = (batch.positions > 0).nonzero()[:, 0]
         residual, inputs = self.enter(self.target.embed(batch.tokens[rows]), self.read(batch.features[rows - 1]))
         context = self.self_attn.keys(inputs, rows, batch.positions[rows])
+        entries = batch.anchors - batch.contexts[batch.anchors] - 1  # each context's first row has no entry
+        return residual.index_select(0, entries), inputs.index_select(0, entries), context
+
+    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+        residual, inputs, context = self._begin(batch)
         anchors = batch.anchors
-        entries = anchors - batch.contexts[anchors] - 1  # each context's first row has no entry
-        residual, inputs = residual.index_select(0, entries), inputs.index_select(0, entries)
         drafts: list[Keys] = []
         guesses = []
         for step in range(depth):
@@ -47,8 +50,6 @@ class ChainHead(Head):
             residual = residual.float() + self.self_attn(queries, anchors, batch, context, drafts, sees_anchor=True)
             states, feedback = self.leave(residual + self.mlp(self.post_attention_layernorm(residual)))
             guesses.append(judge(batch, vocabulary, anchors, step, states))
-            if self.guided and step == 0:
-                guesses[0] = replace(guesses[0], pointer_loss=pointer_loss(queries, anchors, batch, context))
             # Only a draft that is right so far is ever verified further, so the others are dropped here too.
             alive = (guesses[-1].right & (batch.remaining[anchors] > step)).nonzero()[:, 0]
             if step + 1 == depth or not len(alive):

@@ -31,3 +31,20 @@ def bottleneck(inputs: Tensor, outputs: Tensor, rank: int) -> Tensor:
     projection = directions[:, torch.arange(rank) % directions.shape[1]].T @ weight
     sizes = root_mean_square(inputs @ projection.T)
     return projection / sizes.clamp(min=float(sizes.max()) / 100)[:, None]
+
+
+def matching_codes(left: Tensor, right: Tensor, weights: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """For two views of the same rows, the `rank` projections of each that agree best (canonical correlation).
+
+    Gives the projected rows, centred and of unit size. `weights` says how much each row counts.
+    """
+    views = [view - view.mean(0) for view in (left, right)]
+    whitened = []
+    for view in views:
+        weighted = view * weights[:, None]
+        covariance = (weighted.T @ weighted).double()
+        factor = torch.linalg.cholesky(covariance + (1e-3 * covariance.diagonal() + 1e-6).diag())
+        whitened.append(view @ torch.linalg.inv(factor).T.float())
+    first, _, second = torch.linalg.svd((whitened[0] * weights[:, None] ** 2).T @ whitened[1])
+    codes = whitened[0] @ first[:, :rank], whitened[1] @ second[:rank].T
+    return codes[0] / size_of(codes[0]), codes[1] / size_of(codes[1])

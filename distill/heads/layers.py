@@ -100,6 +100,11 @@ class Attention(nn.Module):
                 outputs.append(_attend(asking, torch.cat(keys), torch.cat(values), visible))
         return self.o_proj(torch.cat(outputs))
 
+    def slowest_dimensions(self, count: int) -> Tensor:
+        """The dimensions of a head that rope turns least, and which can so match content over a distance."""
+        unturned = self._frequencies.new_zeros(self.head_size - 2 * len(self._frequencies))
+        return torch.cat([self._frequencies, self._frequencies, unturned]).argsort(stable=True)[:count]
+
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, None] * self._frequencies
         cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
@@ -108,40 +113,14 @@ class Attention(nn.Module):
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def pointer_loss(queries: Tensor, anchors: Tensor, batch: Batch, context: Keys) -> Tensor:
-    """How little one query head of each group attends to what followed its token earlier in the text, summed.
-
-    Copying from the context is much of what a draft gets right, but left to itself a head finds that out only after
-    millions of tokens: neither where to look nor what to fetch has a gradient until the other works.
-    """
-    pointers = queries[:, :: queries.shape[1] // context.keys.shape[1]] * queries.shape[-1] ** -0.5
-    total = torch.zeros((), device=queries.device)
-    groups = _by_context(batch, anchors, pointers), _by_context(batch, context.rows, context.keys)
-    for (own, asking), (rows, keys) in zip(*groups, strict=True):
-        visible = rows <= own[:, None]
-        repeats = visible & (batch.tokens[rows - 1] == batch.tokens[own, None])
-        found = repeats.any(-1).nonzero()[:, 0]
-        wanted = repeats * torch.where(batch.tokens[rows] == batch.following[own, None], 1.0, 0.2)
-        with _full_precision():
-            scores = asking.index_select(0, found).transpose(0, 1) @ keys.permute(1, 2, 0)
-        weights = scores.masked_fill(~visible[found], -torch.inf).softmax(-1)
-        total = total - ((weights * wanted[found]).sum(-1) + 1e-3).log().mean(0).sum()
-    return total
-
-
 def _by_context(batch: Batch, rows: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     sizes = batch.contexts[rows].bincount(minlength=int(batch.contexts[-1]) + 1).tolist()
     return list(zip(*(tensor.split(sizes) for tensor in (rows, *tensors)), strict=True))
 
 
-def _full_precision() -> torch.autocast:
-    """For products whose shapes never recur."""
-    return torch.autocast("cpu", enabled=False)
-
-
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
     queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
-    with _full_precision():
+    with torch.autocast("cpu", enabled=False):  # these shapes never recur
         mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from twostroke.distill.batches import Batch
 from twostroke.distill.heads.chain import ChainHead
 from twostroke.distill.heads.fitting import regression, root_mean_square, size_of
+from twostroke.distill.heads.induction import wire_copy, wire_lookup
 from twostroke.distill.heads.layers import Norm, linear, unfused
 from twostroke.distill.target import Target
 
@@ -31,6 +32,9 @@ class MtpHead(ChainHead):
         size = size_of(inputs @ weight.T)
         self.eh_proj.weight.copy_(weight / size)
         self.shared_head["norm"].get_parameter("weight").fill_(size)
+        before = self.enorm(self.target.embed(batch.tokens[batch.anchors - 1]))
+        wire_lookup(self.target, self.self_attn, self.eh_proj.weight, batch, before, self.hnorm(previous))
+        wire_copy(self.target, self.self_attn, batch, self.input_layernorm(self.eh_proj(inputs)), size)
 
     def enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         residual = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(previous)], dim=-1))

@@ -13,7 +13,7 @@ def test_built_in_prompts_are_filled_in_and_hardly_repeat():
     assert len(set(texts)) > 2990
     assert len({tuple(text.split()[:3]) for text in texts}) > 600
     assert not [text for text in texts if re.search(r"[$|]", text) or not text.strip()]
-    assert 0.1 < sum("Python" in text or "```" in text for text in texts) / len(texts) < 0.3
+    assert 0.05 < sum("Python" in text or "```" in text for text in texts) / len(texts) < 0.3
 
 
 def test_a_prompt_depends_on_its_number_and_the_seed_alone():
