@@ -65,16 +65,16 @@ async def _cluster_state(url: str) -> dict[str, Any]:
 
 
 async def _open_streams(url: str, count: int, tokens: int) -> list[tuple[asyncio.Transport, _EventCounter]]:
-    address, streams = urlsplit(url), []
-    for index in range(count):
+    """All connect before any asks, so that the last need not wait behind the others' tokens."""
+    address, loop = urlsplit(url), asyncio.get_running_loop()
+    streams = [
+        await loop.create_connection(_EventCounter, address.hostname or "", address.port or 0) for _ in range(count)
+    ]
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
+    for index, (transport, _) in enumerate(streams):
         fields = {"prompt": f"Stream {index}", "max_tokens": tokens, "ignore_eos": True, "stream": True}
         body = json.dumps(fields | {"model": "load"}).encode()
-        transport, counter = await asyncio.get_running_loop().create_connection(
-            _EventCounter, address.hostname or "", address.port or 0
-        )
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
         transport.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-        streams.append((transport, counter))
     return streams
 
 
