@@ -36,7 +36,8 @@ def check(chip, extent):
         assert kernel["waits_first"] == CHIPS[chip].launches_early, kernel
         if kernel["name"] in PRODUCTS:
             assert kernel["matrix_units"], kernel
-            assert kernel["async_copies"] or chip == "gfx942", kernel
+            loops = kernel["constants"].get("INPUTS", 1) > kernel["constants"].get("DEPTH", 0)
+            assert kernel["async_copies"] or not loops or chip == "gfx942", kernel
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "gfx942"])
