@@ -49,7 +49,10 @@ def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> K
 
         return make_gpu_kernels(settings, stored, rank if on_gpu else None)
     from twostroke.kernels.cpu.grouped import CpuGroupedKernels
+    from twostroke.kernels.cpu.processor import HAS_BF16_DOT
 
+    if settings.activations == "bfloat16" and not HAS_BF16_DOT:
+        raise UserError("--activations bfloat16 needs a processor with AVX-512 BF16, which this one lacks")
     return CpuGroupedKernels.for_checkpoint(stored, settings.activations, settings.kv_dtype, settings.threads)
 
 

@@ -73,7 +73,9 @@ class Runner:
     def export_parcel(self, pages: Sequence[int], slot: int | None) -> Tensor:
         """One flat payload for the link: the pages, then the hidden state of `slot` if there is one."""
         parts = [self.export_pages(pages).flatten()] if pages else []
-        return torch.cat(parts if slot is None else [*parts, self.export_hidden(slot)])
+        if slot is not None:
+            parts.append(self.export_hidden(slot))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def import_pages(self, pages: Sequence[int], payload: Tensor) -> None:
         """Fill the pages from the front of a payload."""

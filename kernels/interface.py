@@ -103,6 +103,7 @@ class Kernels(ABC):
     kv_layout: str  # workers can exchange pages only if this is equal
     arithmetic: str  # workers give the same bits only if this is equal
     synchronous: bool = True  # results are there when a call returns, so reading one costs nothing
+    int8_guesses: bool = False  # a matrix that only ranks a draft's guesses is better kept as int8
 
     # Memory
 

@@ -47,7 +47,9 @@ class CpuKernels(Kernels):
         )
         if kv_dtype == "auto":
             kv_dtype = "float32" if stored == "float32" else "float16"
-        return cls(bf16_dot, getattr(torch, kv_dtype), threads)
+        kernels = cls(bf16_dot, getattr(torch, kv_dtype), threads)
+        kernels.int8_guesses = "float32" not in (stored, activations)
+        return kernels
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         return pack(self._store, weight, bias, gated, int8)

@@ -37,7 +37,7 @@ from twostroke.kernels.cpu.tape import ADDRESS, ARGUMENTS, ITEMS, WORDS, Stretch
 LINE = 8  # words in a cache line; counters that different threads write get one each
 CLOCK = time.CLOCK_MONOTONIC
 SPINS_BEFORE_YIELD = 400
-LINGER_NS = 200_000  # a helper waits this long for the next tape before it sleeps
+LINGER_NS = 1_000_000  # a helper waits this long for the next tape before it sleeps
 STAND_ASIDE_US = 500
 BUSY_NS, GRACE_NS = 500_000_000, 1_000_000  # how long a claim on the cores lasts: while running, and after
 

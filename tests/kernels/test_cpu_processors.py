@@ -1,0 +1,79 @@
+"""The kernels on processors other than this one, and the count of cores that they may use."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from twostroke.kernels.cpu.processor import FEATURES, quota_cores
+
+HERE = Path(__file__).parent
+
+# Generates the code that an Arm host would, then has LLVM's AArch64 back end compile it.
+ARM_BUILD = """
+import platform, torch
+from llvmlite import binding
+from numba.core import ccallback
+platform.machine = lambda: "aarch64"
+modules, compile_here = [], ccallback.CFunc.compile
+
+def compile_and_keep(self):
+    compile_here(self)
+    modules.append(self.inspect_llvm())
+
+ccallback.CFunc.compile, ccallback.CFunc.enable_caching = compile_and_keep, lambda self: None
+from tests.kernels import test_cpu_attention as attention, test_cpu_linear as linear, test_cpu_sampling as sampling
+linear.test_product_matches_float64(linear.PRECISIONS["bfloat16"], 5, 259, 112, True)
+attention.test_matches_the_reference("grouped", torch.float16, False)
+sampling.test_matches_the_reference_with_ties_and_masks({}, True)
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu="neoverse-n1")
+for text in modules:
+    assert "llvm.x86" not in text
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    print(machine.emit_assembly(module))
+"""
+
+
+def run_python(arguments, **environment):
+    command, environment = [sys.executable, *arguments], os.environ | environment
+    done = subprocess.run(command, env=environment, cwd=HERE.parent.parent, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already use the narrow tiles")
+@pytest.mark.timeout(600)
+def test_with_avx2_alone():
+    files = [str(HERE / f"test_cpu_{name}.py") for name in ("linear", "attention")]
+    chosen = "bfloat16 or (int8 and not torch) or torch.float16"
+    assert " passed" in run_python(["-m", "pytest", "-q", *files, "-k", chosen], NUMBA_CPU_NAME="haswell")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or "avx2" not in FEATURES, reason="builds from an AVX2 host")
+@pytest.mark.timeout(600)
+def test_compiles_to_neon_for_arm():
+    assembly = run_python(["-c", ARM_BUILD], NUMBA_CPU_NAME="haswell")
+    assert sum("fmla" in line and ".4s" in line for line in assembly.splitlines()) > 100
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/jobs/one", {"jobs/cpu.max": "300000 100000", "jobs/one/cpu.max": "800000 100000"}, 3),
+        ("4:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "400000\n", "cpu/job/cpu.cfs_period_us": "100000\n"}, 4),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_cgroup_quota(tmp_path, membership, files, cores):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert quota_cores(tmp_path, tmp_path / "membership") == cores
