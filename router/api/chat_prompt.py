@@ -22,7 +22,7 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> tuple[Prompts, Answer
     if only_calls:
         constraint = grammar.calls_constraint(functions, single_call)
     elif functions and constraint:
-        constraint = grammar.either(constraint, grammar.calls_constraint(functions, single_call))
+        constraint = grammar.either(constraint, grammar.calls_constraint(functions, single=True))
     tool_format = model.chat.tool_format if functions and constraint is None else None
     if functions and constraint is None and tool_format is None:
         raise invalid("tool_choice", "auto needs a tool-call parser, but the server runs with --tool-call-parser none")

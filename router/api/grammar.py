@@ -45,7 +45,10 @@ def requested_constraint(body: GenerationRequest) -> Constraint | None:
 
 
 def calls_constraint(functions: list[Function], single: bool) -> Constraint:
-    """Calls as plain JSON objects, one to a line: every model can write those, whatever its own format."""
+    """One call as a plain JSON object, or a list of them: every model can write those, whatever its own format.
+
+    A list has an end that a model knows. Calls on lines of their own would go on for ever.
+    """
     alternatives = []
     for function in functions:
         schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
@@ -53,7 +56,7 @@ def calls_constraint(functions: list[Function], single: bool) -> Constraint:
         pieces = ("{", '"name"', ": ", _quote(function.name), ", ", '"arguments"', ": ")
         opening = " ".join(map(_quote, pieces))
         alternatives.append(f'{opening} {_json(schema, lenient=not function.strict)} "}}"')
-    calls = "call" if single else r'call ("\n" call)*'
+    calls = "call" if single else '"[" call (", " call)* "]"'
     return Constraint("tools", f"{calls}\ncall: {' | '.join(alternatives)}")
 
 

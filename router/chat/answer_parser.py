@@ -78,6 +78,8 @@ class AnswerParser:
         reader, form = self._reader, self._form
         if form.reasoning is not None:
             yield from self._read_reasoning(form.reasoning)
+        if form.only_calls:
+            yield from reader.skips("[")
         if form.bare_calls:
             self._offered_names_only = True  # without a mark, any other JSON object is just an answer
             reader.record()

@@ -98,12 +98,21 @@ def test_tools_beside_a_response_format(scripted, schema):
     call = '{"name": "count", "arguments": {"n": 7}}'
     for text, expected in [
         *((text, (None, text, [], "stop")) for text in ('{"name": "Ada", "age": 36}', '{"name": "counter"}', "{}")),
-        (f"{call}\n{call}", (None, None, [("count", '{"n": 7}')] * 2, "tool_calls")),
+        (call, (None, None, [("count", '{"n": 7}')], "tool_calls")),
     ]:
         scripted.script = [text]
         assert summary(scripted.chat(**fields).choices[0]) == expected
         assert grammar_allows(scripted, text)
     assert not grammar_allows(scripted, "Hello")
+
+
+def test_required_calls_are_a_list(scripted):
+    call = '{"name": "count", "arguments": {"n": 7}}'
+    scripted.script = list(f"[{call}, {call}]")
+    fields = {"tools": TOOLS, "tool_choice": "required"}
+    assert summary(assembled(scripted, **fields)) == (None, None, [("count", '{"n": 7}')] * 2, "tool_calls")
+    assert grammar_allows(scripted, f"[{call}, {call}]") and not grammar_allows(scripted, "[]")
+    assert summary(scripted.chat(max_tokens=4, **fields).choices[0]) == (None, None, [], "length")
 
 
 def test_a_format_whose_marks_are_special_tokens(byte_level):
