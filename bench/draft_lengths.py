@@ -2,6 +2,7 @@
 
 In each round every arm answers the same prompts, one arm after another. The figures are medians over the rounds of each
 arm's output tokens a second, and of auto's ratio to that arm within the round. Every text must be the same.
+A first round warms up and is not counted. Fixed lengths far behind in it run no further, and are shown as a dash.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from twostroke.cluster.settings import Settings
 
 TARGET = 0.95
 FEWEST_PROMPTS = 2
+FAR_BEHIND = 0.8  # of the best fixed length
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ class Trial:
         print(f"\n{title}\nrequests" + "".join(f"{name:>8}" for name in arms) + "  auto/best", flush=True)
         ratios = []
         for concurrency in self.concurrencies:
-            rounds = [self._round(arms, concurrency, index) for index in range(self.rounds)]
-            others = [name for name in arms if name != "auto"]
+            first = self._round(arms, concurrency, 0)
+            first.pop("auto")
+            others = [name for name, rate in first.items() if rate >= FAR_BEHIND * max(first.values())]
+            kept = {name: arm for name, arm in arms.items() if name == "auto" or name in others}
+            rounds = [self._round(kept, concurrency, 1 + index) for index in range(self.rounds)]
             ratios.append(min(statistics.median(rates["auto"] / rates[name] for rates in rounds) for name in others))
-            medians = (statistics.median(rates[name] for rates in rounds) for name in arms)
-            print(f"{concurrency:8}" + "".join(f"{rate:8.0f}" for rate in medians) + f"{ratios[-1]:11.2f}", flush=True)
+            medians = {name: f"{statistics.median(rates[name] for rates in rounds):.0f}" for name in kept}
+            cells = "".join(f"{medians.get(name, '-'):>8}" for name in arms)
+            print(f"{concurrency:8}{cells}{ratios[-1]:11.2f}", flush=True)
         return min(ratios) >= TARGET
 
     def _round(self, arms: Mapping[str, Arm], concurrency: int, index: int) -> dict[str, float]:
@@ -121,7 +127,7 @@ def main() -> None:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--concurrency", type=_numbers, default=[1, 4, 16, 32])
     parser.add_argument("--lengths", type=_numbers, default=[0, 1, 2, 3, 5])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--workload", default="chat", help="a built-in workload or a file, as for `twostroke bench`")
     parser.add_argument("--output-len", type=int, default=64)
     parser.add_argument("--temperature", type=float, default=0.0)

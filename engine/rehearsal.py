@@ -74,6 +74,7 @@ def _ladder(runner: Runner, most: int) -> list[int]:
 def _fastest(runner: Runner, counts: Iterable[int], prepare: Callable[[int], Callable[[], object]]) -> dict[int, float]:
     """The least of a few interleaved timings: other processes, and a first run's compiling, only ever add time."""
     best: dict[int, float] = {}
+    repeated = set()
     for _ in range(ROUNDS):
         total = 0.0
         for index, count in enumerate(counts):
@@ -83,9 +84,11 @@ def _fastest(runner: Runner, counts: Iterable[int], prepare: Callable[[int], Cal
             started = time.perf_counter()
             action()
             seconds = time.perf_counter() - started
+            if count in best:
+                repeated.add(count)
             best[count] = min(seconds, best.get(count, seconds))
             total += best[count]
-    return best
+    return {count: best[count] for count in repeated}
 
 
 def _capacity(runner: Runner) -> int:
