@@ -69,7 +69,7 @@ class GlooGroup:
         self._timeout = timedelta(seconds=timeout)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._device = device
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [gloo_device]
         options._timeout = self._timeout
         options._threads = 1

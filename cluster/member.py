@@ -105,7 +105,7 @@ class MemberLoop:
             self._keep_in_touch(join)
             if (patience := work.patience()) is None:
                 patience = max(self._join_due - time.monotonic(), 0.001)
-            for source, _ in poller.poll(1000 * min(patience, self._beat)):
+            for source, _ in poller.poll(int(1000 * min(patience, self._beat))):
                 if isinstance(source, int):
                     self._wake_reader.recv(4096)
                 else:

@@ -60,9 +60,9 @@ class Roster:
             if differences := _differences(member.join.fingerprint.advisory, other.advisory, name):
                 log.warning("%s may give other text than its peers: %s", member.id, differences)
                 break
-        for other in self.members.values():
-            if _on_loopback(other) != _on_loopback(member):
-                hidden, remote = (member, other) if _on_loopback(member) else (other, member)
+        for peer in self.members.values():
+            if _on_loopback(peer) != _on_loopback(member):
+                hidden, remote = (member, peer) if _on_loopback(member) else (peer, member)
                 log.warning("%s listens on loopback, where %s may not reach it: set --advertise", hidden.id, remote.id)
                 break
         for address in member.join.addresses:

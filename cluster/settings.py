@@ -51,7 +51,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = flag("auto", WORKERS, "auto takes GPUs where there are any.")
     threads: int | None = flag(None, WORKERS, "CPU threads of a worker. Default: all it may use.", low=1, high=4096)
     local_prefill_tokens: int = flag(
-        64, WORKERS, "A decode worker that holds a prompt's history computes a rest up to this long itself."
+        512, WORKERS, "A decode worker that holds a prompt's history computes a rest up to this long itself."
     )
 
     kernels: Literal["auto", "reference", "cpu", "gpu"] = flag("auto", ENGINE, "auto takes the device's tuned set.")

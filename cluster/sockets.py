@@ -64,7 +64,7 @@ class Network:
                 socket.bind(candidate)
             except zmq.ZMQError as error:
                 if error.errno != zmq.EADDRINUSE or len(candidates) == 1:
-                    raise UserError(f"cannot listen on {candidate}: {zmq.strerror(error.errno)}") from None
+                    raise UserError(f"cannot listen on {candidate}: {zmq.strerror(error.errno or 0)}") from None
             else:
                 return socket.getsockopt_string(zmq.LAST_ENDPOINT)
         raise UserError(f"cannot listen on {host}: all {len(candidates)} ports of --port-range are in use")
@@ -83,7 +83,7 @@ class Network:
         try:
             socket.connect(address)
         except zmq.ZMQError as error:
-            raise UserError(f"cannot connect to {address}: {zmq.strerror(error.errno)}") from None
+            raise UserError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}") from None
         return socket
 
     def decode(self, frame: bytes) -> list[Message]:

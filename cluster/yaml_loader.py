@@ -66,8 +66,13 @@ class _Loader(yaml.SafeLoader):
         self.extent[id(node)] = (values, levels)
 
 
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value) if loader.numbers else node.value)
-_Loader.add_constructor(_TAG + "float", lambda loader, node: float(node.value) if loader.numbers else node.value)
+def _number(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
+    kind = int if node.tag == _TAG + "int" else float
+    return kind(node.value) if loader.numbers else node.value
+
+
+_Loader.add_constructor(_TAG + "int", _number)
+_Loader.add_constructor(_TAG + "float", _number)
 # JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
 _Loader.add_constructor(_TAG + "str", lambda _, node: node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
 

@@ -25,7 +25,7 @@ def check_port(host: str, port: int) -> None:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"port {port} on {host} is already in use; choose another with --port") from None
-        raise UserError(f"cannot listen on {host} port {port}: {error.strerror.partition(' (')[0]}") from None
+        raise UserError(f"cannot listen on {host} port {port}: {str(error.strerror).partition(' (')[0]}") from None
 
 
 def fetch_model(settings: Settings, *, weights: bool) -> None:

@@ -63,8 +63,9 @@ class Staging:
             raise ValueError(f"a step of {len(slots)} rows is over the limit of {self._limits.rows}")
 
         bucket = self._kernels.bucket
-        counts = len(slots), len(plan.entries), longest, len(picks), len(plan.drafting) if plan.depth else 0
-        shape = Shape(*map(bucket, counts), plan.depth if plan.drafting else 0)
+        drafting, depth = (len(plan.drafting), plan.depth) if plan.drafting and plan.depth else (0, 0)
+        counts = bucket(len(slots)), bucket(len(plan.entries)), bucket(longest), bucket(len(picks)), bucket(drafting)
+        shape = Shape(*counts, depth)
         self._fill("slots", slots, shape.rows, padding_slot)
         self._fill("offsets", offsets, shape.rows, 0)
         self._fill("previous", previous, shape.rows, padding_slot)

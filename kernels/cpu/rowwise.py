@@ -80,7 +80,7 @@ def lay_out(arguments: Any, item: int, previous: int, scratch: Any) -> None:
 
 class Accept(NamedTuple):
     runs: Any
-    count: int
+    requests: int
     chosen: Any
     fields: Any
     tokens: Any
@@ -102,7 +102,7 @@ def accept_call(runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, la
 
 def accept(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
-    for index in range(a.count):
+    for index in range(a.requests):
         run, emitted = a.runs + index * k.RUN_COLUMNS, a.emitted + index * a.emitted_stride
         slot, accepted = run[k.RUN_SLOT], 0
         emitted[0] = 0
