@@ -1,5 +1,7 @@
 """A draft's two ends: the embedding that it reads, and the output layer over the tokens that it can propose."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -40,8 +42,12 @@ class Vocabulary:
             own = self.in_order(load.weights.take(name, self.size, load.hidden))
         if whole and (own is None or (load.int8 == target.output.int8 and _same(own, target.output_weight()))):
             self.output = target.output
+        elif own is None:
+            # These rows are the target's and only make guesses, so they may be coarse. Nothing of the draft's own is.
+            coarse = replace(load, int8=load.int8 or load.kernels.int8_guesses)
+            self.output = OutputLayer(coarse, target.output_weight()[token_ids])
         else:
-            self.output = OutputLayer(load, target.output_weight()[token_ids] if own is None else own)
+            self.output = OutputLayer(load, own)
 
     def in_order(self, weight: Tensor) -> Tensor:
         """A stored weight's rows, in the order of the columns here."""
