@@ -24,7 +24,8 @@ def main(rank: int, descriptor: int) -> None:
     inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), name="first rank", daemon=True).start()
     _, values, place = inbox.get()
-    settings = Settings(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    values.update({name: tuple(value) for name, value in values.items() if isinstance(value, list)})
+    settings = Settings(**values)
     logging.basicConfig(format=f"{settings.worker_id or 'worker'} rank {rank}: %(message)s")
     try:
         from twostroke.engine.parallel.mirror import Mirror  # torch is slow to import, so the listener starts first

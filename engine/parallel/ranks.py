@@ -72,7 +72,7 @@ def meet(settings: Settings, rank: int, place: str, on_gpu: bool) -> Ranks:
     """Form groups of the worker's own, through a file at `place` that is not needed afterwards."""
     store, timeout = dist.FileStore(place, -1), timedelta(seconds=settings.start_timeout)
     store.set_timeout(timeout)
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = timeout, 1
     host = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, settings.tp, options)  # type: ignore[call-overload]

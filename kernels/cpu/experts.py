@@ -38,7 +38,7 @@ class Route(NamedTuple):
     picks_stride: int
     weights: Any
     weights_stride: int
-    count: int
+    picked: int
 
 
 def route_call(logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> Call:
@@ -100,10 +100,10 @@ def route(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     if a.top_groups < a.groups:
         keep_best_groups(a, ranks, scratch + 2 * a.experts)
     picks, weights, picked = a.picks + item * a.picks_stride, a.weights + item * a.weights_stride, 1e-20
-    for place in range(a.count):
+    for place in range(a.picked):
         picks[place] = take_best(ranks, a.experts)
         picked += scores[picks[place]]
-    for place in range(a.count):
+    for place in range(a.picked):
         weights[place] = scores[picks[place]] * (a.scale / picked if a.normalise else a.scale)
 
 
@@ -142,7 +142,7 @@ def grouped_linear_call(x: Tensor, stack: Matrix, picks: Tensor | None, out: Ten
     tile_bytes = TILE * blocks * (BLOCK * staged.itemsize + 8)
     band = min(rows, TILE * max(4, BAND_BYTES // tile_bytes))
     strips = -(-stack.outputs // (GATED_RUN if stack.gated else STRIP))
-    arguments = GroupedLinear(
+    values: tuple[Any, ...] = (
         *(x, x.stride(0), stack.inputs if x.shape[1] > stack.inputs else 0),
         *((NO_INTS, 0) if picks is None else (picks, picks.stride(0))),
         *(out.shape[1] // stack.outputs, rows, band, out.stride(0), stack.inputs, stack.outputs, blocks, strips),
@@ -151,7 +151,7 @@ def grouped_linear_call(x: Tensor, stack: Matrix, picks: Tensor | None, out: Ten
         *(NO_FLOATS, NO_FLOATS, 0.0, stack.gated, False, torch.empty(0, dtype=staged), NO_INTS),
     )
     scratch = 4 * (SUMS + BLOCK + band + 3 * WIDTH) + -(-band // TILE) * tile_bytes
-    return Call(grouped_linear, arguments, len(stack.data) * -(-rows // band) * strips, scratch)
+    return Call(grouped_linear, GroupedLinear(*values), len(stack.data) * -(-rows // band) * strips, scratch)
 
 
 @inline
@@ -209,7 +209,7 @@ class Mix(NamedTuple):
     parts_stride: int
     weights: Any
     weights_stride: int
-    count: int
+    picked: int
     out: Any
     out_stride: int
     width: int
@@ -227,6 +227,6 @@ def mix(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     out = a.out + item * a.out_stride
     for at in range(0, a.width, WIDTH):
         sums = spread(0.0)
-        for part in range(a.count):
+        for part in range(a.picked):
             sums = fma(load_upto(parts + part * a.width, at, a.width, 0.0), weights[part], sums)
         store_upto(out, at, a.width, load_upto(out, at, a.width, 0.0) + sums if a.add else sums)

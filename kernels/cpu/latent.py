@@ -53,11 +53,11 @@ def _geometry(heads: LatentHeads, cache: Tensor) -> tuple[Tensor, int, int, int,
 
 
 def latent_write_call(kv: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor) -> Call:
-    arguments = LatentWrite(
+    values: tuple[Any, ...] = (
         *(kv, kv.stride(0), rotary, rotary.stride(0), rows.positions, rows.cells),
         *(heads.rope, heads.norm.weight, float(heads.norm.eps), *_geometry(heads, cache)),
     )
-    return Call(latent_write, arguments, len(rows))
+    return Call(latent_write, LatentWrite(*values), len(rows))
 
 
 def latent_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -103,10 +103,11 @@ def latent_attention_call(
     absorbed: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor, out: Tensor
 ) -> Call:
     pages = rows.state.pages
-    arguments = LatentAttention(
+    values: tuple[Any, ...] = (
         *(absorbed, absorbed.stride(0), rotary, rotary.stride(0), out, out.stride(0), rows.slots, rows.horizons),
         *(pages, pages.stride(0), float(heads.scale), heads.first_key, *_geometry(heads, cache)),
     )
+    arguments = LatentAttention(*values)
     floats = WIDTH + TILE * arguments.scales_at + pages.shape[1] * PAGE_SCORES
     return Call(latent_attention, arguments, len(rows) * -(-heads.queries // TILE), 4 * floats)
 
