@@ -5,7 +5,7 @@ from torch import Tensor
 
 from twostroke.engine.models.attention import Attention
 from twostroke.engine.models.latent import LatentAttention
-from twostroke.engine.models.loader import Loader
+from twostroke.engine.models.loader import Loader, return_freed_memory
 from twostroke.engine.models.mlp import Experts, Mlp
 from twostroke.engine.models.spec import AttentionSpec, LayerSpec, MlpSpec
 from twostroke.engine.workspace import Workspace
@@ -27,6 +27,7 @@ class DecoderLayer:
             self.mlp = Mlp(load, f"{prefix}mlp.", spec.mlp)
         else:
             self.mlp = Experts(load, f"{prefix}mlp.", spec.mlp)
+        return_freed_memory()
 
     def write(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
         return self.attention.write(x, self.attention_norm, rows, cache, work)
@@ -50,6 +51,7 @@ class OutputLayer:
         if len(own) < width:
             own = torch.cat([own, own.new_zeros(width - len(own), own.shape[1])])
         self.matrix = load.pack(own)
+        return_freed_memory()
 
     def forward(self, hidden: Tensor, out: Tensor) -> None:
         if self.ranks.size == 1:

@@ -1,5 +1,6 @@
 """Turns stored tensors into what the kernels take, keeping one rank's share of each."""
 
+import ctypes
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +14,12 @@ from twostroke.kernels.grouped import GroupedKernels
 from twostroke.kernels.interface import Kernels, Matrix, Norm
 
 WHOLE = slice(None)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the temporaries of packing for reuse, and they add up to a good part of a second copy."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @dataclass(frozen=True)
