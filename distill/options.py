@@ -23,7 +23,7 @@ class Options:
     batch_tokens: int = 2048
     learning_rate: float = 0.007
     depth: int = 3
-    draft_vocab_size: int = 16384
+    draft_vocab_size: int = 8192
     intermediate_size: int | None = None
     seed: int = 0
     work_dir: Path | None = None

@@ -29,7 +29,7 @@ class Eagle3Head(ChainHead):
     def prepare(self, batch: Batch) -> None:
         hidden, taps = batch.hidden[batch.anchors], batch.features[batch.anchors - 1]
         embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.input_layernorm.weight /= root_mean_square(self.input_layernorm(embeddings))
+        self.input_layernorm.weight.div_(root_mean_square(self.input_layernorm(embeddings)))
         embeddings = self.input_layernorm(embeddings)
         # The newest token gets in through attention alone. So queries start equal to keys, which makes a row attend to
         # itself, and values start as a summary of its token.

@@ -25,8 +25,8 @@ class MtpHead(ChainHead):
     def prepare(self, batch: Batch) -> None:
         hidden, previous = batch.hidden[batch.anchors], batch.hidden[batch.anchors - 1]
         embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.hnorm.weight /= root_mean_square(self.hnorm(previous))
-        self.enorm.weight /= root_mean_square(self.enorm(embeddings))
+        self.hnorm.weight.div_(root_mean_square(self.hnorm(previous)))
+        self.enorm.weight.div_(root_mean_square(self.enorm(embeddings)))
         inputs = torch.cat([self.enorm(embeddings), self.hnorm(previous)], dim=-1)
         weight = regression(inputs, hidden)
         size = size_of(inputs @ weight.T)
