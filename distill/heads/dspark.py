@@ -49,29 +49,43 @@ class DsparkHead(Head):
     def prepare(self, batch: Batch) -> None:
         hidden, taps = batch.hidden[batch.anchors], batch.features[batch.anchors - 1]
         embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.layer.input_layernorm.weight /= root_mean_square(self.layer.input_layernorm(embeddings))
+        self.layer.input_layernorm.weight.div_(root_mean_square(self.layer.input_layernorm(embeddings)))
         self.markov_in.weight.copy_(bottleneck(embeddings, hidden, self.rank))
         self.markov_out.weight.copy_(regression(self.markov_in(embeddings), hidden))
         unexplained = hidden - self.markov_out(self.markov_in(embeddings))
         self.fc.weight.copy_(bottleneck(taps, unexplained, self.target.hidden_size))
-        # The values start as the leading columns of that, which say most about what the Markov head misses.
-        values = self.layer.self_attn.kv_proj.weight.chunk(2)[1]
+        # The target's state gets in through attention alone. So the anchor starts by attending to the row before it,
+        # whose values are the leading columns of `fc`: those that say most about what the Markov head misses.
+        attention, shape = self.layer.self_attn, self.target.attention
+        context, group = self.hidden_norm(self.fc(taps)), shape.queries // shape.kv
+        attention.look_one_back(self.layer.input_layernorm(embeddings), context)
+        values = attention.kv_proj.weight.chunk(2)[1]
         values.copy_(torch.eye(*values.shape))
-        self.norm.weight.fill_(size_of(unexplained) / 3)
+        inputs = torch.cat([context @ values.T, self.markov_in(embeddings)], dim=-1)
+        weight = regression(inputs, hidden)[:, : len(values)]
+        size = size_of(inputs[:, : len(values)] @ weight.T)
+        spread = weight.unflatten(1, (shape.kv, -1)).repeat_interleave(group, 1).flatten(1)
+        attention.o_proj.weight.copy_(spread / (group * size))
+        self.norm.weight.fill_(size)
+        states = self._block(batch, batch.anchors[::3])[:, 0]
+        self.markov_out.weight.copy_(regression(self.markov_in(embeddings[::3]), hidden[::3] - states))
 
     def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
         # A block costs BLOCK_SIZE rows whatever is accepted, so training takes every other anchor.
         anchors = batch.anchors[::2] if self.training else batch.anchors
         block_states = self._block(batch, anchors)
         guesses = []
+        inside = torch.arange(len(anchors), device=anchors.device)
         for step in range(BLOCK_SIZE if self.training else min(depth, BLOCK_SIZE)):
-            inside = (batch.remaining[anchors] >= step).nonzero()[:, 0]
             states = block_states[:, step].index_select(0, inside)
             previous = self.markov_in(self.target.embed(batch.tokens[anchors[inside] + step]))
             evidence = torch.cat([states, previous.float()], dim=-1).detach()
             confidence = (evidence * self._confidence_projection()).sum(-1) + self.confidence_bias
             biased = states + self.markov_out(previous)
             guesses.append(judge(batch, vocabulary, anchors[inside], step, biased, confidence))
+            inside = inside[guesses[-1].right & (batch.remaining[anchors[inside]] > step)]
+            if not len(inside):
+                break
         return guesses
 
     def _confidence_projection(self) -> Tensor:

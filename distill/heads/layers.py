@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from twostroke.distill.batches import Batch
+from twostroke.distill.heads.fitting import regression
 from twostroke.distill.target import Target
 
 _ROW_MULTIPLE = 96
+_PEAK_LOGIT = 20.0
+_STEADINESS = 4.0  # the head norms undo it, so it only makes the first updates count for less
 
 
 class Norm(nn.Module):
@@ -104,6 +107,17 @@ class Attention(nn.Module):
         """The dimensions of a head that rope turns least, and which can so match content over a distance."""
         unturned = self._frequencies.new_zeros(self.head_size - 2 * len(self._frequencies))
         return torch.cat([self._frequencies, self._frequencies, unturned]).argsort(stable=True)[:count]
+
+    def look_one_back(self, query_inputs: Tensor, key_inputs: Tensor) -> None:
+        """Set queries and keys to constants that rope lines up one position apart. It needs the head norms."""
+        half, device = len(self._frequencies), self._frequencies.device
+        key = (torch.arange(self.head_size, device=device) < max(1, half // 5)).float()  # the fastest dimensions
+        query = self._rotate(key[None, None], torch.tensor([-1], device=device))[0, 0]
+        weights = self.q_proj.weight, self.kv_proj.weight.chunk(2)[0]
+        for weight, pattern, inputs in zip(weights, (query, key), (query_inputs, key_inputs), strict=True):
+            constant = regression(inputs, inputs.new_ones(len(inputs), 1))
+            weight.copy_(pattern.repeat(len(weight) // self.head_size)[:, None] * constant * _STEADINESS)
+        self.q_norm.get_parameter("weight").fill_(_PEAK_LOGIT / self.head_size**0.5)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, None] * self._frequencies
