@@ -22,7 +22,7 @@ class Constraint(NamedTuple):
 
 
 def requested_constraint(body: GenerationRequest) -> Constraint | None:
-    outputs, response_format = body.structured_outputs or StructuredOutputs(), body.response_format
+    outputs, response_format = body.structured_outputs or StructuredOutputs(json=None), body.response_format
     schemas = {"guided_json": body.guided_json, "structured_outputs.json": outputs.json_}
     if outputs.json_object:
         schemas["structured_outputs.json_object"] = {"type": "object"}

@@ -124,7 +124,7 @@ def test_a_bad_constraint_is_a_400(chat, fields):
 
 
 def test_required_and_named_tool_calls(chat):
-    choices = chat(tools=TOOLS, tool_choice="required", n=10, max_tokens=150).choices
+    choices = chat(tools=TOOLS, tool_choice="required", n=30, max_tokens=400).choices
     calls = [
         call.function for choice in choices if choice.finish_reason != "length" for call in choice.message.tool_calls
     ]
