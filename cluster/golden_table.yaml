@@ -134,3 +134,11 @@ rows:
   workload: SPEED-Bench coding
   output_len: 4096
   source: InferenceX, https://github.com/SemiAnalysisAI/InferenceX/actions/runs/27317114007
+- model: smollm2-135m-instruct
+  draft: mtp
+  thinking: false
+  lengths: {1: 1.52, 2: 1.77, 3: 1.89, 4: 1.95, 5: 1.99, 6: 2.01, 7: 2.02, 8: 2.03}
+  temperature: 0.0
+  workload: mixed, 64 prompts
+  output_len: 128
+  source: twostroke golden collect

@@ -4,7 +4,7 @@ import re
 
 from tests.clusters import Server, wait_for
 
-ANSWER_TOKENS = 1500
+ANSWER_TOKENS = 3000
 # Little memory and a quick verdict on silence: the hosts share one small machine.
 FLAGS = ["--served-model-name", "tiny", "--draft", "lookup", "--kv-tokens", "8192", "--heartbeat-timeout", "4"]
 
