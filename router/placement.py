@@ -66,11 +66,15 @@ class Placement:
     def choose_decode(self, entry: Entry, members: Sequence[Member]) -> Member:
         hashes = _page_hashes(entry)
         most = 2 * min(len(member.requests) for member in members) + SPARE_REQUESTS
+        # What a prefill worker holds costs only a transfer, so a shared system prompt must not leave workers idle.
+        prefills = [worker for member, worker in self._workers.items() if member.role == "prefill"]
+        on_offer = max((worker.cached_tokens(hashes) for worker in prefills), default=0)
 
-        def rank(member: Member) -> tuple[int, int, int]:
+        def rank(member: Member) -> tuple[int, int, int, int]:
             worker = self._workers[member]
             cached = worker.cached_tokens(hashes) if len(member.requests) <= most else 0
-            return -cached if cached >= STICKY_TOKENS else 0, len(member.requests), worker.turn
+            cached = cached if cached >= STICKY_TOKENS else 0
+            return -max(cached - on_offer, 0), len(member.requests), -cached, worker.turn
 
         return self._take(min(members, key=rank), hashes)
 

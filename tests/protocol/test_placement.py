@@ -38,6 +38,16 @@ def test_a_popular_prefix_spills_over_to_other_workers():
     assert [len(member.requests) for member in members] == [10] * 4
 
 
+def test_a_prefix_that_a_prefill_worker_holds_leaves_no_decode_worker_idle():
+    placement = Placement(64)
+    members, prefills = workers(placement, "decode", 4), workers(placement, "prefill", 1)
+    for user in range(1, 5):
+        request = entry((0, 2000), (user, 20))
+        placement.choose_decode(request, members).requests.add(str(user))
+        placement.choose_prefill(request, prefills, 0, 0)
+    assert [len(member.requests) for member in members] == [1] * 4
+
+
 def test_an_evicted_prefix_draws_nothing():
     placement = Placement(64)
     first, second = members = workers(placement, "decode", 2, cache_pages=10)
