@@ -95,9 +95,9 @@ class Accept(NamedTuple):
 
 
 def accept_call(runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last: Tensor, emitted: Tensor) -> Call:
-    tables = state.fields, state.tokens, state.tokens.stride(0)
-    states = features, features.stride(0), last, last.stride(0), features.shape[1]
-    return Call(accept, Accept(runs, len(runs), chosen, *tables, *states, emitted, emitted.stride(0)), 1)
+    values: list[Any] = [runs, len(runs), chosen, state.fields, state.tokens, state.tokens.stride(0)]
+    values += features, features.stride(0), last, last.stride(0), features.shape[1], emitted, emitted.stride(0)
+    return Call(accept, Accept(*values), 1)
 
 
 def accept(arguments: Any, item: int, previous: int, scratch: Any) -> None:

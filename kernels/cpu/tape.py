@@ -50,7 +50,9 @@ class Tape:
         self._owners: list[object] = []  # whatever the recorded addresses point into
 
     def record(self, call: Call) -> None:
-        kinds: tuple[Any, ...] = tuple(value.dtype if isinstance(value, Tensor) else type(value) for value in call.arguments)
+        kinds: tuple[Any, ...] = tuple(
+            value.dtype if isinstance(value, Tensor) else type(value) for value in call.arguments
+        )
         values = [value.data_ptr() if isinstance(value, Tensor) else value for value in call.arguments]
         layout = "".join("d" if kind is float else "q" for kind in kinds)
         row = struct.pack(f"qq{layout}", kernel_address(call.kernel, type(call.arguments), kinds), call.items, *values)
