@@ -21,6 +21,8 @@ from twostroke.engine.request import Request
 
 LONG_MATCH_RATE = 0.8  # a match that goes on this often is taken without asking the head
 LOOK_AHEAD = 3  # rows
+# Weighing a large batch's drafts costs the host a few percent of a step. Where they gain less, it rests between plans.
+LARGE_BATCH, SLIGHT_GAIN, REST_STEPS = 8, 1.03, 7
 
 
 class Head(Protocol):
@@ -65,6 +67,7 @@ class StepwisePlanner(Planner):
         self._lookups = LookupRecord()
         self._achieved: dict[int, tuple[float, float]] = {}  # requests -> averages of a step's tokens and its cost
         self._drafting = self._drafting_seconds = 0.0  # the latest step's, predicted and measured
+        self._resting = 0  # steps left
 
     def observe(self, request: Request, choice: Choice, run: list[int]) -> None:
         if not choice.confidences:
@@ -90,6 +93,9 @@ class StepwisePlanner(Planner):
         return fixed_choice(request, length, None if self._head else self._lookups)
 
     def _choose(self, batch: list[Request], requests: int, other_rows: int) -> list[Choice]:
+        if self._resting and requests >= LARGE_BATCH:
+            self._resting -= 1
+            return [NO_DRAFT] * len(batch)
         rows = requests + other_rows
         table = self._costs.step.table(rows + len(batch) * self.longest + LOOK_AHEAD)
         # Costs are kept relative to a step without drafts, since the curve's level wanders as it is corrected.
@@ -114,7 +120,10 @@ class StepwisePlanner(Planner):
         gained, added = self._select(bids, table, rows, rate, probing)
         spent = (table[rows + added] - table[rows] + self._drafting) / table[requests]
         if len(batch) == requests:
-            self._achieved[requests] = (tokens + (requests + gained - tokens) / 16, cost + (1 + spent - cost) / 16)
+            tokens, cost = tokens + (requests + gained - tokens) / 16, cost + (1 + spent - cost) / 16
+            self._achieved[requests] = tokens, cost
+            best = max(tokens / cost, (requests + gained) / (1 + spent))
+            self._resting = REST_STEPS if best < SLIGHT_GAIN * requests else 0
         return [self._choice(bid) for bid in bids]
 
     def _draft(self, head: Head, bids: list[Bid], table: list[float], rows: int, rate: float, probing: bool) -> None:

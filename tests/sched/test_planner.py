@@ -37,6 +37,16 @@ def test_auto_matches_the_best_fixed_length_under_noisy_timing(kind, device, req
     assert rate >= 0.95 * best_fixed(device, requests, quality)
 
 
+def test_a_large_batch_that_gains_nothing_is_seldom_planned(monkeypatch):
+    simulation, plans = Simulation("slow cpu", 32, lambda slot: 0.0), []
+    planner = simulation.planner("stepwise", GOLDEN)
+    simulation.run(planner, 200)
+    select = planner._select
+    monkeypatch.setattr(planner, "_select", lambda *arguments: plans.append(1) or select(*arguments))
+    simulation.run(planner, 80)
+    assert len(plans) == 10
+
+
 @pytest.mark.parametrize("requests", [1, 4, 16, 32])
 @pytest.mark.parametrize("quality", [0.0, 0.55])
 def test_a_meaningless_confidence_does_no_harm(requests, quality):
