@@ -31,7 +31,7 @@ def sweep(
         return
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
-        _warn("no plot without matplotlib: install twostroke[plot], and the same command draws the saved results")
+        _warn("no plot without matplotlib: pip install matplotlib, and the same command draws the saved results")
 
     folder = out or Path(f"{file.stem}-results")
     # Also shows that the folder can be written, before anything is measured.

@@ -42,7 +42,7 @@ def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> K
         return ReferenceGroupedKernels()
     if on_gpu or settings.kernels == "gpu":
         if find_spec("triton") is None:
-            raise UserError("the gpu kernels need Triton: pip install 'twostroke[gpu]'")
+            raise UserError("the gpu kernels need Triton: pip install triton")
         if not on_gpu:
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
         from twostroke.engine.gpu_loading import make_gpu_kernels
