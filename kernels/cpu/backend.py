@@ -33,7 +33,8 @@ class CpuKernels(Kernels):
             raise ValueError("this processor has no bfloat16 dot product")
         self.bf16_dot, self.kv_dtype = bf16_dot, kv_dtype
         self.kv_layout = f"cpu/{str(kv_dtype).removeprefix('torch.')}"
-        self.arithmetic = f"cpu/{'bfloat16' if bf16_dot else 'float32'}{'/vnni' if processor.HAS_INT8_DOT else ''}"
+        integers = "/vnni" if processor.HAS_INT8_DOT else "/int16" if processor.HAS_INT16_DOT else ""
+        self.arithmetic = f"cpu/{'bfloat16' if bf16_dot else 'float32'}{integers}"
         self._team = shared_team(threads or processor.usable_cores())
         self._store = WeightStore()
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()

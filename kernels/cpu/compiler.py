@@ -22,12 +22,14 @@ from numba import types
 
 from twostroke.kernels.cpu import processor
 
-# Numba has no 16-bit floats, so two integer types stand in for them.
+# Numba has no 16-bit floats, so two integer types stand in for them, and real int16 needs a third.
 BFLOAT16, FLOAT16 = types.int16, types.uint16
+INT16 = types.Integer("short", bitwidth=16, signed=True)
 ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
+    torch.int16: INT16,
     torch.int8: types.int8,
     torch.uint8: types.uint8,
     torch.int32: types.int32,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from twostroke.kernels.cpu.compiler import inline
-from twostroke.kernels.cpu.native import element_bytes, pointer_like, present
+from twostroke.kernels.cpu.native import element_bytes, integer_limit, pointer_like, present
 from twostroke.kernels.cpu.packing import GATED_RUN, STRIP
-from twostroke.kernels.cpu.processor import PANEL, TILE
+from twostroke.kernels.cpu.processor import HAS_INT16_DOT, PANEL, TILE
 from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
 from twostroke.kernels.cpu.tiles import BLOCK, multiply_panel
 from twostroke.kernels.cpu.vector import (
@@ -60,6 +60,8 @@ class Linear(NamedTuple):
 def staged_type(matrix: Matrix, bf16_dot: bool) -> torch.dtype:
     if matrix.data.dtype == torch.uint8:
         return torch.int8
+    if matrix.data.dtype == torch.int8 and HAS_INT16_DOT:
+        return torch.int16
     return torch.bfloat16 if bf16_dot and matrix.data.dtype == torch.bfloat16 else torch.float32
 
 
@@ -93,19 +95,20 @@ def stage_row(a: Any, x: Any, staged: Any, steps: Any, spare: Any) -> None:
             values = load_upto(x, block * BLOCK + at, a.inputs, 0.0)
             if present(a.norm):
                 values = values * factor * load_upto(a.norm, block * BLOCK + at, a.inputs, 0.0)
-            if element_bytes(staged) == 1:
+            if integer_limit(staged):
                 store(spare, at, values)
                 peak = larger(magnitude(values), peak)
             else:
                 store(into, at, values)
-        if element_bytes(staged) == 1:
-            step, whole = largest(peak) / np.float32(127), spread(0.0)
+        if integer_limit(staged):
+            step, whole = largest(peak) / np.float32(integer_limit(staged)), spread(0.0)
             for at in range(0, BLOCK, WIDTH):
                 values = rounded(load(spare, at) * (np.float32(1) / step))
                 store(into, at, values)
                 whole = whole + values
             steps[block * 2 * TILE] = step
-            pointer_like(steps, a.int_type)[block * 2 * TILE + 1] = -128 * int(total(whole))
+            if element_bytes(staged) == 1:
+                pointer_like(steps, a.int_type)[block * 2 * TILE + 1] = -128 * int(total(whole))
 
 
 @inline

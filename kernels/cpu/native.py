@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
+from twostroke.kernels.cpu.compiler import INT16
 from twostroke.kernels.cpu.processor import IS_X86
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -22,6 +23,11 @@ def call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+
+def emit_opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, though the optimiser no longer knows that."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0,~{memory}", [pointer], True)
 
 
 def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
@@ -61,6 +67,13 @@ def present(_: Any, pointer: Any) -> Any:
 @intrinsic
 def element_bytes(_: Any, pointer: Any) -> Any:
     return lowered(types.int64(pointer), lambda builder, at: I64(pointer.dtype.bitwidth // 8))
+
+
+@intrinsic
+def integer_limit(_: Any, pointer: Any) -> Any:
+    """The largest value of an integer element, or 0 for a floating one."""
+    limit = {types.int8: 127, INT16: 32767}.get(pointer.dtype, 0)
+    return lowered(types.int64(pointer), lambda builder, at: I64(limit))
 
 
 @intrinsic

@@ -40,9 +40,9 @@ def pack(store: WeightStore, weight: Tensor, bias: Tensor | None, gated: bool, i
         scales = store.keep(scales.unflatten(0, (-1, PANEL)).transpose(1, 2))
         if HAS_INT8_DOT:  # it wants one side unsigned
             weight = weight.view(torch.uint8) ^ 128
-    words = weight.contiguous()
-    if inputs_per_lane(ELEMENTS[weight.dtype]) > 1:
-        words = words.view(torch.int32)
+    words, per_lane = weight.contiguous(), inputs_per_lane(ELEMENTS[weight.dtype])
+    if per_lane > 1:
+        words = words.view(torch.int32 if per_lane * weight.itemsize == 4 else torch.int16)
     data = store.keep(words.unflatten(0, (-1, PANEL)).transpose(1, 2)).view(weight.dtype)
     if bias is not None:
         bias = in_column_order(bias.float()[:, None], gated).flatten().clone()

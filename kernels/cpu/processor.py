@@ -29,6 +29,7 @@ HAS_BF16_DOT = LANES == 16 and "avx512bf16" in FEATURES
 FAST_BF16_DOT = HAS_BF16_DOT and "sse4a" in FEATURES  # AMD's doubles the rate of float32; Intel's does not
 HAS_INT8_DOT = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+HAS_INT16_DOT = IS_X86 and not HAS_INT8_DOT  # pmaddwd, at up to twice the rate of float32
 
 
 def allowed_cores() -> list[int]:

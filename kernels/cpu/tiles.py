@@ -11,9 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from twostroke.kernels.cpu.compiler import BFLOAT16
-from twostroke.kernels.cpu.native import F32, I8, I32, I64, call, emit_prefetch, lowered
-from twostroke.kernels.cpu.processor import LANES, PANEL, TILE
+from twostroke.kernels.cpu.compiler import BFLOAT16, INT16
+from twostroke.kernels.cpu.native import F32, I8, I16, I32, I64, call, emit_opaque, emit_prefetch, lowered
+from twostroke.kernels.cpu.processor import HAS_INT16_DOT, LANES, PANEL, TILE
 from twostroke.kernels.cpu.vector import constant, emit_fma, emit_load, emit_raw_load, emit_raw_store, emit_spread
 from twostroke.kernels.interface import PAGE_TOKENS
 
@@ -79,6 +79,14 @@ def _dot_int8(b: Any, weights: Any, inputs: Any, sums: Any) -> Any:
     return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", sums.type, sums, weights, inputs)
 
 
+def _dot_int16(b: Any, weights: Any, inputs: Any, sums: Any) -> Any:
+    """LLVM makes this one pmaddwd, of whatever width the processor has."""
+    wide = ir.VectorType(I32, 2 * LANES)
+    products = b.mul(b.sext(weights, wide), b.sext(b.bitcast(inputs, weights.type), wide))
+    even, odd = (b.shuffle_vector(products, products, sums.type(list(range(n, 2 * LANES, 2)))) for n in HALVES)
+    return b.add(sums, b.add(even, odd))
+
+
 def _widened(b: Any, words: Any, kind: types.Type, part: int) -> Any:
     """One of the inputs whose weights share each 32-bit lane."""
     if kind == BFLOAT16:
@@ -89,7 +97,7 @@ def _widened(b: Any, words: Any, kind: types.Type, part: int) -> Any:
 
 
 def inputs_per_lane(kind: types.Type) -> int:
-    return {BFLOAT16: 2, types.int8: 4, types.uint8: 4}.get(kind, 1)
+    return {BFLOAT16: 2, types.int8: 2 if HAS_INT16_DOT else 4, types.uint8: 4}.get(kind, 1)
 
 
 @intrinsic
@@ -98,21 +106,29 @@ def multiply_panel(
 ) -> Any:
     """out[TILE][PANEL] = staged inputs @ a packed panel, while prefetching from `ahead`, `pace` bytes a step.
 
-    The types of `staged` and `panel` choose the arithmetic. int8 weights have `scales` [block][PANEL]. Staged int8
-    has `steps` [block][TILE][2]: its scale, and the integer sum that cancels the weights' offset of 128.
+    The types of `staged` and `panel` choose the arithmetic. int8 weights have `scales` [block][PANEL]. Staged integers
+    have `steps` [block][TILE][2]: their scale, and for int8 the sum that cancels the weights' offset of 128.
     """
     inputs, weights = staged.dtype, panel.dtype
-    per_lane = inputs_per_lane(weights)
+    per_lane, whole = inputs_per_lane(weights), inputs in (types.int8, INT16)
 
     def emit_step(b: Any, sums: Sums, x: Any, w: Any, scale: list[Any]) -> None:
         if per_lane == 1:
             sums.add(reader(b, x, BLOCK), halves(b, w, weights))
+            return
+        if inputs == INT16:
+            narrow = [emit_raw_load(b, at(b, w, half, 2 * LANES), I8, 2 * LANES) for half in HALVES]
+            columns = [b.sext(column, ir.VectorType(I16, 2 * LANES)) for column in narrow]
+            sums.add(reader(b, x, BLOCK, I32), columns, _dot_int16)
             return
         words = [emit_raw_load(b, at(b, w, half, LANES * per_lane), I32, LANES) for half in HALVES]
         if inputs != types.float32:
             sums.add(reader(b, x, BLOCK, I32), words, _dot_bf16 if inputs == BFLOAT16 else _dot_int8)
             return
         for part in range(per_lane):
+            if part and LANES == 8:  # with 16 registers, loading again is cheaper than keeping the words
+                again = emit_opaque(b, w)
+                words = [emit_raw_load(b, at(b, again, half, LANES * per_lane), I32, LANES) for half in HALVES]
             columns = [_widened(b, word, weights, part) for word in words]
             if scale:
                 columns = [b.fmul(column, by) for column, by in zip(columns, scale, strict=True)]
@@ -121,13 +137,13 @@ def multiply_panel(
     def emit_block(b: Any, sums: Sums, block: Any, values: Sequence[Any]) -> None:
         _, staged, steps, panel, scales, _, ahead, pace, _ = values
         scale, block_sums = [], sums
-        if per_lane == 4:
+        if weights.bitwidth == 8:
             emit_prefetch(b, at(b, at(b, scales, block, PANEL), 4 * PANEL))
             emit_prefetch(b, at(b, at(b, scales, block, PANEL), 4 * PANEL + LANES))
             scale = halves(b, at(b, scales, block, PANEL), types.float32)
-        if inputs == types.int8:
+        if whole:
             steps = at(b, steps, block, 2 * TILE)
-            offset = reader(b, at(b, steps, 1), 2, I32)
+            offset = reader(b, at(b, steps, 1), 2, I32) if inputs == types.int8 else lambda row: I32(0)
             block_sums = Sums(b, len(sums.cells), lambda row: emit_spread(b, offset(row), LANES))
         with cgutils.for_range(b, I64(BLOCK // per_lane)) as step:
             count = b.add(b.mul(block, I64(BLOCK // per_lane)), step.index)
@@ -136,7 +152,7 @@ def multiply_panel(
                 emit_prefetch(b, at(b, coming, line))
             x = at(b, at(b, staged, block, TILE * BLOCK), step.index, per_lane)
             emit_step(b, block_sums, x, at(b, panel, count, PANEL * per_lane), scale)
-        if inputs == types.int8:
+        if whole:
             for row, (cells, block_cells) in enumerate(zip(sums.cells, block_sums.cells, strict=True)):
                 own = emit_spread(b, reader(b, steps, 2)(row), LANES)
                 for cell, block_cell, by in zip(cells, block_cells, scale, strict=True):

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from twostroke.kernels.cpu.compiler import BFLOAT16, FLOAT16, inline
-from twostroke.kernels.cpu.native import F32, I8, I16, I32, I64, call, lowered
+from twostroke.kernels.cpu.compiler import BFLOAT16, FLOAT16, INT16, inline
+from twostroke.kernels.cpu.native import F32, I16, I32, I64, call, lowered
 
 WIDTH = 16
 FLOATS = ir.VectorType(F32, WIDTH)
@@ -87,8 +87,9 @@ def _emit_narrow(b: Any, value: Any, kind: types.Type) -> Any:
         )
     if kind == FLOAT16:
         return b.bitcast(b.fptrunc(value, ir.VectorType(ir.HalfType(), WIDTH)), ir.VectorType(I16, WIDTH))
-    if kind == types.int8:
-        return b.trunc(b.fptosi(_emit_round(b, value), ir.VectorType(I32, WIDTH)), ir.VectorType(I8, WIDTH))
+    if kind in (types.int8, INT16):
+        whole = b.fptosi(_emit_round(b, value), ir.VectorType(I32, WIDTH))
+        return b.trunc(whole, ir.VectorType(ir.IntType(kind.bitwidth), WIDTH))
     return value
 
 
