@@ -10,6 +10,7 @@ from typing import Protocol
 from twostroke.cluster import messages as m
 from twostroke.cluster.membership import Member, Roster
 from twostroke.cluster.settings import Settings
+from twostroke.router.admission import MOST_CRASHES, WaitingRoom
 from twostroke.router.audit import Audit
 from twostroke.router.journal import Entry, Stage
 from twostroke.router.metrics import Metrics
@@ -18,7 +19,6 @@ from twostroke.router.stream import DispatchError, Request
 
 log = logging.getLogger(__name__)
 
-MOST_CRASHES = 3
 MOST_LOSSES = 20
 PROMPT_TAIL = 8
 
@@ -35,9 +35,8 @@ class Coordinator:
     def __init__(self, settings: Settings, fingerprint: m.Fingerprint, metrics: Metrics, outside: Outside) -> None:
         self.roster = Roster(fingerprint, settings.heartbeat_timeout)
         self.journal: dict[str, Entry] = {}
-        self.queued: set[Entry] = set()  # without pages so far, here or in a decode worker's queue
-        self._waiting: set[Entry] = set()
-        self._suspects: set[Entry] = set()  # placed, and in a crash since their last token
+        self._room = WaitingRoom()
+        self.queued = self._room.queued
         self._placement = Placement(settings.local_prefill_tokens)
         self._audit = Audit(self.journal)
         self._worker_wait = settings.worker_wait
@@ -92,8 +91,9 @@ class Coordinator:
         self._admit_waiting(now)
         self._see_off_leavers(now)
         if role := self.missing_role:
-            for entry in [entry for entry in self._waiting if now - entry.waiting_since >= self._worker_wait]:
-                self._fail(entry, 503, "no_worker", f"no {role} worker became ready within {self._worker_wait:g} s")
+            for entry in self._room.oldest_first():
+                if now - entry.waiting_since >= self._worker_wait:
+                    self._fail(entry, 503, "no_worker", f"no {role} worker became ready within {self._worker_wait:g} s")
         self._audit.serial += 1
         ping = m.Ping(self._audit.serial, self.roster.gone_for_ping())
         for member_id in self.roster.members:
@@ -195,8 +195,7 @@ class Coordinator:
         entry.crashes = entry.losses = 0
         self._audit.doubted.pop(entry, None)
         self._metrics.text(entry, text, now)
-        if entry in self._suspects:
-            self._suspects.remove(entry)
+        if self._room.acquit(entry):
             self._admit_waiting(now)
         if text.finish is not None:
             self.close(entry.id)
@@ -217,24 +216,19 @@ class Coordinator:
             self._enqueue(entry, now)
 
     def _enqueue(self, entry: Entry, now: float) -> None:
-        entry.stage, entry.waiting_since = Stage.WAITING, now
-        self._waiting.add(entry)
-        self.queued.add(entry)
+        self._room.enter(entry, now)
         self._admit(entry)
 
     def _admit_waiting(self, now: float) -> None:
-        if self._waiting and not self.missing_role:
-            for entry in sorted(self._waiting, key=lambda entry: entry.arrived_at):
+        if not self.missing_role:
+            for entry in self._room.oldest_first():
                 entry.waiting_since = now
                 self._admit(entry)
 
     def _admit(self, entry: Entry) -> None:
         decoders, detokenizers = self.roster.ready("decode"), self.roster.ready("detokenizer")
-        if not decoders or not detokenizers or self._must_wait_its_turn(entry):
+        if not decoders or not detokenizers or not self._room.let_through(entry):
             return
-        self._waiting.remove(entry)
-        if entry.crashes:
-            self._suspects.add(entry)
         entry.stage, entry.replayed, entry.serial = Stage.ADMITTED, len(entry.output), self._audit.serial
         entry.local = not self.roster.ready("prefill")
         entry.decode = self._placement.choose_decode(entry, decoders)
@@ -248,12 +242,6 @@ class Coordinator:
         self._outside.send(entry.detokenizer.id, opening)
         self._outside.send(entry.decode.id, m.Admit(job, entry.local))
 
-    def _must_wait_its_turn(self, entry: Entry) -> bool:
-        """A request's last chance is taken apart from other suspects, so that only the guilty one fails."""
-        if not entry.crashes or not self._suspects:
-            return False
-        return MOST_CRASHES - 1 in (entry.crashes, next(iter(self._suspects)).crashes)
-
     def _withdraw(self, entry: Entry) -> None:
         """End the present attempt everywhere."""
         for member in entry.members:
@@ -264,8 +252,7 @@ class Coordinator:
         self._release_prefill(entry)
         entry.decode = entry.detokenizer = None
         self._audit.doubted.pop(entry, None)
-        for group in (self.queued, self._waiting, self._suspects):
-            group.discard(entry)
+        self._room.leave(entry)
 
     def _release_prefill(self, entry: Entry) -> None:
         if entry.prefill is not None:
