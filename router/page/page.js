@@ -173,11 +173,14 @@ function showCluster(cluster) {
   const decoders = cluster.workers.filter((worker) => worker.role === "decode");
   const lengths = decoders.map((worker) => worker.draft_length ?? 0);
   const golden = cluster.golden_acceptance_length;
+  // Only the verifications that have a golden cell compare with it: under the planner, the first drafts.
+  const alike = decoders.map((worker) => worker.acceptance_length).filter(Boolean);
+  const share = (alike.reduce((a, b) => a + b, 0) / alike.length - 1) / (golden - 1);
   byId("model").textContent = cluster.model;
   byId("synthetic").hidden = cluster.acceptance !== "synthetic";
   byId("acceptance").textContent = decimal(cluster.acceptance_length, 2);
   byId("acceptance").classList.toggle("bad", decoders.some((worker) => worker.acceptance_drift));
-  byId("golden").textContent = golden ? `golden ${decimal(golden, 2)}` : "no golden value";
+  byId("golden").textContent = golden > 1 && alike.length ? `${whole(100 * share)}% of the golden rate` : "no golden value";
   byId("draft-length").textContent = decimal(lengths.length ? lengths.reduce((a, b) => a + b) / lengths.length : null, 1);
   byId("draft").textContent = `draft: ${cluster.draft?.kind ?? "none"}`;
   byId("requests").textContent = whole(cluster.requests);
