@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from twostroke.kernels.cpu import CpuKernels
-from twostroke.kernels.cpu.processor import HAS_BF16_DOT
+from twostroke.kernels.cpu.processor import HAS_BF16_DOT, HAS_INT8_DOT
 from twostroke.kernels.interface import Norm
 
 # weights' type, bfloat16 dot products, int8, tolerance on outputs of about 1
@@ -44,6 +44,20 @@ def test_product_matches_float64(precision, rows, outputs, inputs, fused):
 
     torch.testing.assert_close(out[:, :outputs].double(), expected, atol=tolerance, rtol=tolerance)
     assert torch.equal(out[:, outputs:], before[:, outputs:])
+
+
+@pytest.mark.parametrize("extreme", [False, True])
+def test_int8_weights_lose_little_more_than_their_own_rounding(extreme):
+    """Whole weights that reach 127 are stored exactly. The extreme case has the largest sums that a block can have."""
+    torch.manual_seed(0)
+    weight, x = torch.randint(-127, 128, (40, 192)).float(), torch.randn(7, 192)
+    weight[:, ::64] = 127
+    if extreme:
+        weight, x = 127 * weight[:, 1:2].sign().expand(-1, 192), x[:, :1].expand(-1, 192).contiguous()
+    kernels, out = CpuKernels(), torch.empty(7, 40)
+    kernels.linear(x, kernels.matrix(weight, int8=True), out)
+    expected = x.double() @ weight.double().T
+    assert (out - expected).norm() / expected.norm() < (1e-2 if HAS_INT8_DOT else 1e-4)
 
 
 def test_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(precision):

@@ -27,6 +27,7 @@ def compile_and_keep(self):
 ccallback.CFunc.compile, ccallback.CFunc.enable_caching = compile_and_keep, lambda self: None
 from tests.kernels import test_cpu_attention as attention, test_cpu_linear as linear, test_cpu_sampling as sampling
 linear.test_product_matches_float64(linear.PRECISIONS["bfloat16"], 5, 259, 112, True)
+linear.test_product_matches_float64(linear.PRECISIONS["int8"], 5, 259, 112, True)
 attention.test_matches_the_reference("grouped", torch.float16, False)
 sampling.test_matches_the_reference_with_ties_and_masks({}, True)
 binding.initialize_all_targets()
