@@ -15,7 +15,7 @@ from twostroke.bench import workloads
 from twostroke.bench.client import Client, connect
 from twostroke.bench.measure import Result, measure
 from twostroke.bench.options import Options
-from twostroke.bench.peers_servers import Server
+from twostroke.bench.peers_servers import START_TIMEOUT, Server
 from twostroke.bench.stream import Outcome
 from twostroke.bench.summary import percentile
 from twostroke.cluster.errors import UserError
@@ -69,7 +69,8 @@ def run_row(server: Server, row: str, round_index: int, scale: int) -> Result:
 def warm_up(server: Server, *, streams: int, tokens: int, output_len: int) -> None:
     """Random words, with a seed of their own: nothing that is measured later enters the prefix cache."""
     load = {"num_prompts": streams, "input_len": tokens, "output_len": output_len, "seed": 1000 * tokens + streams}
-    _checked(measure(server.url, dataclasses.replace(_BASE, workload="random", **load)))  # type: ignore[arg-type]
+    patient = dataclasses.replace(_BASE, timeout=START_TIMEOUT)  # a peer may compile for its first request
+    _checked(measure(server.url, dataclasses.replace(patient, workload="random", **load)))  # type: ignore[arg-type]
 
 
 def memory(server: Server) -> dict[str, Any]:

@@ -107,8 +107,8 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
         return [*serve, *setup.serve_args, *OURS[name]], {}
     if name in LLAMA:
         assert setup.llama_env
-        front = _script(setup.llama_env, "peers_llama.py")
-        return [*front, str(setup.model_folder), str(_gguf(LLAMA[name], setup)), port], {}
+        gguf = gguf_file(setup.llama_env, setup.model_folder, LLAMA[name], setup.work_folder)
+        return [*llama_script(setup.llama_env, "peers_llama.py"), str(setup.model_folder), str(gguf), port], {}
     assert setup.vllm_env
     server = [str(setup.vllm_env / "bin/python"), "-P", "-m", "vllm.entrypoints.openai.api_server"]
     flags = ["--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16", "--max-model-len", "4096"]
@@ -117,16 +117,17 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
     )
 
 
-def _script(environment: Path, name: str) -> list[str]:
+def llama_script(environment: Path, name: str) -> list[str]:
     return [str(environment / "bin/python"), "-P", str(Path(__file__).with_name(name))]
 
 
-def _gguf(precision: str, setup: Setup) -> Path:
-    assert setup.llama_env
-    weights = [(str(file), file.stat().st_mtime_ns) for file in sorted(setup.model_folder.glob("*.safetensors"))]
-    path = setup.work_folder / f"{hashlib.sha256(repr(weights).encode()).hexdigest()[:12]}-{precision}.gguf"
+def gguf_file(llama_env: Path, model_folder: Path, precision: str, work_folder: Path) -> Path:
+    """The model converted for llama.cpp, once."""
+    weights = [(str(file), file.stat().st_mtime_ns) for file in sorted(model_folder.glob("*.safetensors"))]
+    path = work_folder / f"{hashlib.sha256(repr(weights).encode()).hexdigest()[:12]}-{precision}.gguf"
     if not path.exists():
-        command = [*_script(setup.llama_env, "peers_gguf.py"), str(setup.model_folder), precision, str(path)]
+        work_folder.mkdir(parents=True, exist_ok=True)
+        command = [*llama_script(llama_env, "peers_gguf.py"), str(model_folder), precision, str(path)]
         converted = subprocess.run(command, capture_output=True, text=True)
         if converted.returncode:
             reason = converted.stderr.strip().rpartition("\n")[2]

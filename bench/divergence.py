@@ -1,0 +1,135 @@
+"""`python -m twostroke.bench.divergence`: how far each precision strays from the model, beside llama.cpp's.
+
+The reference is the checkpoint's own weights, with float32 everywhere else. It writes some answers, and every arm then
+gives its distribution for each of their tokens.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor
+from typer import Option
+
+from twostroke.bench import workloads
+from twostroke.bench.options import Options
+from twostroke.bench.peers_servers import LLAMA, gguf_file, llama_script
+from twostroke.bench.report import print_table
+from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster.settings import Settings
+from twostroke.engine.engine import Engine
+from twostroke.engine.loading import load_runner
+from twostroke.engine.offline import generate
+from twostroke.engine.plan import Entry, Plan
+from twostroke.engine.runner import Runner
+from twostroke.engine.scheduler import pages_for
+from twostroke.router.chat.encoding import PromptEncoder
+
+REFERENCE = {"activations": "float32", "kv_dtype": "float32"}
+ARMS: dict[str, dict[str, Any]] = {
+    "twostroke": {},
+    "twostroke --kv-dtype int8": {"kv_dtype": "int8"},
+    "twostroke --quantize int8": {"quantize": "int8"},
+    "twostroke, both": {"quantize": "int8", "kv_dtype": "int8"},
+}
+LONGEST_PROMPT = 512
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: list[int]
+    prompt_length: int
+
+
+def divergence(reference: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of logits: KL(reference || arm) in nats, and whether their likeliest tokens agree."""
+    expected, found = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return (expected.exp() * (expected - found)).sum(-1), reference.argmax(-1) == logits.argmax(-1)
+
+
+def answer_logits(runner: Runner, text: Text) -> Tensor:
+    """The logits that predict each token of the answer."""
+    inputs, found = text.tokens[:-1], []
+    runner.open(0, inputs, SamplingParams())
+    runner.map_pages(0, 0, range(1, pages_for(len(inputs)) + 1))
+    entry = Entry(0, len(inputs), sample=False, scored=len(text.tokens) - text.prompt_length)
+    runner.step(Plan([entry], before_sampling=lambda logits: found.append(logits.values.clone())))()
+    return found[0]
+
+
+def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len: int) -> list[Text]:
+    """Sampled, since a small model's greedy text soon repeats itself, which any precision predicts."""
+    encoder = PromptEncoder(checkpoint)
+    conversations = workloads.build(Options("mixed", num_prompts=count))
+    prompts = [encoder.encode(list(each.messages))[-LONGEST_PROMPT:] for each in conversations]
+    stops = checkpoint.eos_token_ids
+    params = [SamplingParams(output_len, 0.8, seed=seed, stop_token_ids=stops) for seed in range(count)]
+    outputs = sorted(generate(Engine(runner), prompts, params))
+    return [Text(prompts[index] + output, len(prompts[index])) for index, output in outputs]
+
+
+def llama_logits(environment: Path, gguf: Path, texts: Sequence[Text]) -> Iterator[Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        listed = json.dumps([[text.tokens, text.prompt_length] for text in texts])
+        command = [*llama_script(environment, "peers_llama_logits.py"), str(gguf), folder]
+        done = subprocess.run(command, input=listed, capture_output=True, text=True)
+        if done.returncode:
+            raise UserError(f"llama.cpp failed: {done.stderr.strip()[-300:]}")
+        for number in range(len(texts)):
+            yield torch.from_numpy(np.load(Path(folder) / f"{number}.npy"))
+
+
+def table_row(name: str, references: Sequence[Tensor], logits: Iterator[Tensor]) -> list[str]:
+    parts = [divergence(reference, found) for reference, found in zip(references, logits, strict=True)]
+    nats, agree = (torch.cat(column) for column in zip(*parts, strict=True))
+    return [name, f"{nats.mean():.6f}", f"{nats.quantile(0.99):.6f}", f"{agree.float().mean():.1%}"]
+
+
+def main(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    num_prompts: Annotated[int, Option(min=1, max=256, help="From the mixed workload.")] = 24,
+    output_len: Annotated[int, Option(min=1, max=1024, help="Most tokens in an answer.")] = 128,
+    llama_env: Annotated[Path | None, Option(envvar="LLAMA_ENV", help="Environment with llama-cpp-python.")] = None,
+    work_dir: Annotated[Path, Option(help="Keeps the converted weights.")] = Path("build/peers"),
+) -> None:
+    """Measure the KL divergence of each precision from the unrounded model."""
+    if llama_env and not (llama_env / "bin/python").exists():
+        raise UserError("--llama-env must name a virtual environment; docs/bench.md says how to make it")
+    checkpoint = Checkpoint.open(model)
+    length = min(LONGEST_PROMPT + output_len, checkpoint.context_length)
+    settings = Settings(model=model, device="cpu", draft="none", max_model_len=length, step_tokens=length)
+
+    def runner_with(precisions: Mapping[str, Any]) -> Runner:
+        return load_runner(replace(settings, **precisions))
+
+    runner = runner_with(REFERENCE)
+    texts = write_answers(runner, checkpoint, num_prompts, output_len)
+    references = [answer_logits(runner, text) for text in texts]
+    rows = []
+    for name, precisions in ARMS.items():
+        runner = runner_with(precisions)
+        rows.append(table_row(name, references, (answer_logits(runner, text) for text in texts)))
+    if llama_env:
+        for precision in LLAMA.values():
+            gguf = gguf_file(llama_env, checkpoint.folder, precision, work_dir)
+            rows.append(table_row(f"llama.cpp {precision}", references, llama_logits(llama_env, gguf, texts)))
+    print(f"{model}: {sum(map(len, references)):,} tokens of {len(texts)} answers")
+    print_table(["KL divergence, nats", "mean", "p99", "same likeliest token"], rows)
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except UserError as error:
+        print(f"divergence: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_STATUS)
