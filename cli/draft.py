@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.distill.options import Kind, Options
+from twostroke.distill.options import USUAL_INVENTED, Kind, Options
 
 app = typer.Typer(no_args_is_help=True, help="Draft heads for speculative decoding.")
 
@@ -45,11 +45,18 @@ def train(
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = Options.device,
     kernels: Annotated[str, Option(help="As for serve.")] = Options.kernels,
     threads: Annotated[int | None, Option(help="CPU threads. Default: all.")] = None,
+    invented: Annotated[
+        float | None, Option(help=f"Share of built-in prompts that MODEL writes itself. Default: {USUAL_INVENTED}.")
+    ] = None,
+    quantize: Annotated[str | None, Option(help="int8 answers faster, on a CPU.")] = None,
+    start_from: Annotated[Path | None, Option(help="A head for MODEL to train further (mtp, eagle3).")] = None,
 ) -> None:
     """Have MODEL answer prompts, and distil a draft head from its answers. Run it again to resume."""
-    Settings(device=device, kernels=kernels, threads=threads)  # type: ignore[arg-type]  # it checks these three
+    Settings(device=device, kernels=kernels, threads=threads, quantize=quantize)  # type: ignore[arg-type]  # checks them
     if not 0 < learning_rate <= 1:
         raise UserError(f"--learning-rate must be above 0 and at most 1, not {learning_rate}")
+    if invented is not None and not 0 <= invented <= 1:
+        raise UserError(f"--invented must be from 0 to 1, not {invented}")
     options = Options(
         model=model,
         out=out.expanduser(),
@@ -69,6 +76,9 @@ def train(
         device=device,
         kernels=kernels,
         threads=threads,
+        invented=invented,
+        quantize=quantize,
+        start_from=start_from and start_from.expanduser(),
     )
     from twostroke.distill import pipeline
 

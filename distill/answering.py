@@ -11,49 +11,34 @@ from twostroke.cluster.checkpoint import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import PAGE_TOKENS, Settings
-from twostroke.cluster.tokenizer import load_spec
 from twostroke.distill.batches import Answer
 from twostroke.distill.options import Options
 from twostroke.distill.progress import progress, say
-from twostroke.distill.prompts import Conversation, PromptSource
+from twostroke.distill.prompts import Conversation, PromptSource, message, whole_sentences
 from twostroke.distill.recording import RecordingRunner
 from twostroke.distill.storage import AnswerStore
 from twostroke.engine.engine import Engine
 from twostroke.engine.events import Failed, Output, Preempted
 from twostroke.engine.loading import load_runner
-from twostroke.router.chat.template import ChatTemplate
+from twostroke.router.chat.encoding import PromptEncoder
 
 BLOCK_PROMPTS = 64
 LONGEST_PROMPT = 2048
 _CONCURRENCY = 64
 _USUAL_PROMPT = 256
 _TEMPERATURE = 0.8
-
-
-class PromptEncoder:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        spec = load_spec(checkpoint.folder)
-        self._tokenizer = spec.build()
-        source = spec.chat_templates.get("default")
-        self._template = ChatTemplate(source, spec.special_tokens, str(checkpoint.folder)) if source else None
-
-    def encode(self, conversation: Conversation) -> list[int]:
-        """A model with no chat template continues the bare text."""
-        if self._template is None:
-            return list(self._tokenizer.encode("\n\n".join(turn["content"] for turn in conversation)).ids)
-        text = self._template.render({"messages": conversation, "add_generation_prompt": True})
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+_INVENTED_TOKENS, _INVENTED_MIN_P = 28, 0.01
+_INVENTING_SEEDS = 1 << 31
 
 
 @dataclass
 class _Question:
     index: int
-    follows: bool  # it is the follow-up to prompt `index`
     prompt: list[int]
     params: SamplingParams
+    asked: Conversation
+    follows: bool = False  # it is the follow-up to prompt `index`
+    stem: str | None = None  # it is the model finishing prompt `index`, which starts so
     output: list[int] = field(default_factory=list)
 
 
@@ -65,7 +50,7 @@ class Answerer:
         self._encoder, self._stop_tokens = PromptEncoder(checkpoint), checkpoint.eos_token_ids
         length = min(LONGEST_PROMPT + options.max_tokens, checkpoint.context_length)
         self._longest_prompt = min(LONGEST_PROMPT, length - 2)
-        machine = {"device": options.device, "kernels": options.kernels, "threads": options.threads}
+        machine = {name: getattr(options, name) for name in ("device", "kernels", "threads", "quantize")}
         sizes = {"max_model_len": length, "max_running": _CONCURRENCY, "kv_tokens": PAGE_TOKENS}
         plain = load_runner(Settings(model=str(checkpoint.folder), draft="none", **machine, **sizes))  # type: ignore[arg-type]
         pool = length + _CONCURRENCY * min(_USUAL_PROMPT + options.max_tokens, length)
@@ -92,7 +77,7 @@ class Answerer:
         while waiting or self._open:
             if waiting and len(self._open) < _CONCURRENCY:
                 index = waiting.pop()
-                finished = [] if self._ask(index, self._source.opening(index), follows=False) else [index]
+                finished = [] if self._invent(index) or self._ask(index, self._source.opening(index)) else [index]
             else:
                 finished = self._step()
             for index in finished:
@@ -103,7 +88,20 @@ class Answerer:
                 yield self._engine.counters.generation_tokens - counted
                 counted = self._engine.counters.generation_tokens
 
-    def _ask(self, index: int, conversation: Conversation, follows: bool) -> bool:
+    def _invent(self, index: int) -> bool:
+        """Have the model write the user's turn, if prompt `index` is one of those."""
+        stem = self._source.stem(index)
+        prompt = self._encoder.encode_unfinished(stem) if stem else None
+        if not prompt or len(prompt) + _INVENTED_TOKENS > self._longest_prompt:
+            return False
+        seed, stops = (self._options.seed << 32) + _INVENTING_SEEDS + index, self._encoder.question_ends
+        params = SamplingParams(
+            _INVENTED_TOKENS, 1.0, min_p=_INVENTED_MIN_P, seed=seed, stop_token_ids=(*self._stop_tokens, *stops)
+        )
+        self._start(_Question(index, prompt, params, [], stem=stem))
+        return True
+
+    def _ask(self, index: int, conversation: Conversation, follows: bool = False) -> bool:
         """False if the prompt can't be used."""
         try:
             prompt = self._encoder.encode(conversation)
@@ -116,9 +114,14 @@ class Answerer:
         seed = (self._options.seed << 32) + 2 * index + follows
         temperature = _TEMPERATURE if self._source.is_sampled(index) else 0.0
         params = SamplingParams(self._options.max_tokens, temperature, seed=seed, stop_token_ids=self._stop_tokens)
-        self._open[seed] = _Question(index, follows, prompt, params)
-        self._engine.add(seed, prompt, params, arrival=index)
+        self._start(_Question(index, prompt, params, conversation, follows))
         return True
+
+    def _start(self, question: _Question) -> None:
+        self._open[question.params.seed] = question
+        self._engine.add(
+            question.params.seed, question.prompt, question.params, question.output, arrival=question.index
+        )
 
     def _step(self) -> list[int]:
         """Run the engine once. Gives the prompts that are now done, follow-up included."""
@@ -129,27 +132,28 @@ class Answerer:
             match event:
                 case Output():
                     question.output += event.tokens
-                    if event.finish:
-                        self._keep(self._open.pop(event.key))
-                        if not self._follow(question):
-                            finished.append(question.index)
+                    if event.finish and not self._go_on(self._open.pop(event.key)):
+                        finished.append(question.index)
                 case Preempted():
-                    self._engine.add(
-                        event.key, question.prompt, question.params, question.output, arrival=question.index
-                    )
+                    self._start(question)
                 case Failed():
                     raise UserError(f"prompt {question.index + 1} failed: {event.reason}")
         return finished
 
-    def _keep(self, question: _Question) -> None:
+    def _go_on(self, question: _Question) -> bool:
+        """Deal with a finished request. False if its prompt needs no further one."""
+        index, states = question.index, self._runner.take(question.params.seed)
+        if question.stem is not None:
+            text = whole_sentences(question.stem + self._encoder.decode(question.output))
+            return self._ask(index, [message("user", text)])
+        self._keep(question, states)
+        if question.follows:
+            return False
+        conversation = self._source.follow_up(index, self._encoder.decode(question.output), question.asked)
+        return conversation is not None and self._ask(index, conversation, follows=True)
+
+    def _keep(self, question: _Question, states: torch.Tensor) -> None:
         params, width = question.params, self._runner.model.hidden_size
-        states = self._runner.take(params.seed)
         tokens = torch.tensor(question.prompt + question.output)
         answer = Answer(tokens, len(question.prompt), states[:, :width], states[:, width:], params.temperature == 0)
         self._answers.setdefault(question.index // BLOCK_PROMPTS, {})[params.seed] = answer
-
-    def _follow(self, question: _Question) -> bool:
-        if question.follows:
-            return False
-        conversation = self._source.follow_up(question.index, self._encoder.decode(question.output))
-        return conversation is not None and self._ask(question.index, conversation, follows=True)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+USUAL_INVENTED = 0.6
+
 
 class Kind(StrEnum):
     MTP = "mtp"
@@ -31,3 +33,6 @@ class Options:
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
+    invented: float | None = None  # the share of built-in prompts that the model writes itself
+    quantize: str | None = None  # of the model, while it answers
+    start_from: Path | None = None  # a head to train further

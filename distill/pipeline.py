@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,10 @@ from twostroke.distill.heads.base import Head
 from twostroke.distill.heads.dspark import DsparkHead
 from twostroke.distill.heads.eagle3 import Eagle3Head
 from twostroke.distill.heads.mtp import MtpHead
-from twostroke.distill.options import Kind, Options
+from twostroke.distill.options import USUAL_INVENTED, Kind, Options
 from twostroke.distill.progress import say
 from twostroke.distill.prompts import BuiltInPrompts, FilePrompts, PromptSource
-from twostroke.distill.storage import FORMAT, AnswerStore, write_tensors
+from twostroke.distill.storage import FORMAT, AnswerStore, read_tensors, stored_origin, write_tensors
 from twostroke.distill.target import Target
 from twostroke.distill.trainer import Trainer
 from twostroke.engine.weights import fingerprint
@@ -35,15 +36,15 @@ _ESTIMATED_LENGTHS = 4
 
 def train(options: Options) -> None:
     _check_out(options.out)
-    source: PromptSource = (
-        FilePrompts(options.prompts, options.seed) if options.prompts else BuiltInPrompts(options.seed)
-    )
+    work_dir = options.work_dir or options.out / "work"
+    source = _prompt_source(options, work_dir)
     checkpoint = Checkpoint.open(options.model)
     target = Target.load(checkpoint, _device(options))
-    taps = HEADS[options.kind].taps(target)
     identity = {"name": _model_name(options, checkpoint), "fingerprint": fingerprint(checkpoint.folder)}
+    earlier = _earlier_head(options, identity)
+    taps = HEADS[options.kind].taps(target)
     origin = {"prompts": source.name, "max_tokens": options.max_tokens, "seed": options.seed}
-    store = AnswerStore(options.work_dir or options.out / "work", {"model": identity["fingerprint"]} | origin, taps)
+    store = AnswerStore(work_dir, {"model": identity["fingerprint"]} | origin, taps)
 
     blocks = range(-(-(options.num_prompts or source.usual_count) // BLOCK_PROMPTS))
     share = blocks[options.part[0] - 1 :: options.part[1]] if options.part else blocks
@@ -58,12 +59,54 @@ def train(options: Options) -> None:
 
     answers = [answer for block in blocks for answer in store.read(block, bool(taps))]
     record = origin | {"num_prompts": len(blocks) * BLOCK_PROMPTS}
+    if options.quantize:
+        record["quantize"] = options.quantize
+    if options.start_from:
+        record["start_from"] = earlier["training"] | {"fingerprint": fingerprint(options.start_from)}
+        options = replace(options, intermediate_size=options.intermediate_size or earlier["intermediate_size"])
     _train_head(options, target, answers, store.folder, identity, record)
     if options.work_dir is None:
         store.remove()
     say(
         f"Wrote the head. Use it with: {shlex.join(['twostroke', 'serve', options.model, '--draft', str(options.out)])}"
     )
+
+
+def _prompt_source(options: Options, work_dir: Path) -> PromptSource:
+    if options.prompts:
+        if options.invented:
+            raise UserError("--invented applies to the built-in prompts, not to --prompts")
+        return FilePrompts(options.prompts, options.seed)
+    if options.invented is not None:
+        return BuiltInPrompts(options.seed, options.invented)
+    templates_alone = BuiltInPrompts(options.seed)
+    if stored_origin(work_dir).get("prompts") == templates_alone.name:
+        return templates_alone
+    return BuiltInPrompts(options.seed, USUAL_INVENTED)
+
+
+def _earlier_head(options: Options, identity: dict[str, str]) -> dict[str, Any]:
+    """The config of the head to start from. It is checked now, since answering may take hours."""
+    folder = options.start_from
+    if folder is None:
+        return {}
+    if options.kind == Kind.DSPARK:
+        raise UserError("--start-from needs --kind mtp or eagle3: a dspark head does not store all that training uses")
+    config = read_json(folder / "config.json")
+    if not all(isinstance(config.get(key), dict) for key in ("target", "training")):
+        raise UserError(f"--start-from {folder} is not a head that this command made")
+    if config["target"].get("fingerprint") != identity["fingerprint"]:
+        raise UserError(
+            f"--start-from {folder} was trained for {config['target'].get('name')}, which has other weights"
+        )
+    kind = config.get("kind") or (Kind.EAGLE3 if "eagle_config" in config else Kind.DSPARK)
+    if kind != options.kind:
+        raise UserError(f"--start-from {folder} is of kind {kind}, and --kind is {options.kind}")
+    width = config.get("intermediate_size")
+    if not isinstance(width, int) or options.intermediate_size not in (None, width):
+        raise UserError(f"--start-from {folder} has an --intermediate-size of {width}")
+    read_tensors(folder / "model.safetensors")
+    return config
 
 
 def _train_head(

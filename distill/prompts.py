@@ -1,4 +1,4 @@
-"""The training prompts: a user's file, or draws from the templates in tasks.yaml and subjects.yaml."""
+"""The training prompts: a user's file, or draws from the templates in tasks.yaml, subjects.yaml and stems.yaml."""
 
 import hashlib
 import json
@@ -36,12 +36,21 @@ class PromptSource(Protocol):
     def opening(self, index: int) -> Conversation:
         """The conversation that prompt `index` asks the model to continue."""
 
-    def follow_up(self, index: int, answer: str) -> Conversation | None:
-        """A further prompt built on the answer to prompt `index`, if there is one."""
+    def stem(self, index: int) -> str | None:
+        """The first words of a prompt that the model is to finish itself, and that then replaces `opening(index)`."""
+
+    def follow_up(self, index: int, answer: str, asked: Conversation | None = None) -> Conversation | None:
+        """A further prompt built on the answer to prompt `index` (as `asked`), if there is one."""
 
 
 def message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
+
+
+def whole_sentences(text: str) -> str:
+    """Without a last sentence that was cut short, unless it is the only one."""
+    ends = [match.end() for match in re.finditer(r"[.?!](?=\s|$)", text)]
+    return (text[: ends[-1]] if ends else text).strip()
 
 
 def _digest(value: object) -> str:
@@ -64,7 +73,10 @@ class FilePrompts:
     def opening(self, index: int) -> Conversation:
         return self._conversations[index % len(self._conversations)]
 
-    def follow_up(self, index: int, answer: str) -> Conversation | None:
+    def stem(self, index: int) -> str | None:
+        return None
+
+    def follow_up(self, index: int, answer: str, asked: Conversation | None = None) -> Conversation | None:
         return None
 
 
@@ -72,17 +84,27 @@ def _read(name: str) -> dict[str, Any]:
     return dict(yaml.safe_load(resources.files("twostroke.distill").joinpath(name).read_text(encoding="utf-8")))
 
 
+def _weighted(groups: dict[str, Any], rng: random.Random) -> list[str]:
+    """The templates of one group, drawn by its weight."""
+    return list(rng.choices(list(groups.values()), [group["weight"] for group in groups.values()])[0]["templates"])
+
+
 class BuiltInPrompts:
     """An endless series of chat, writing, maths and coding prompts, with few repeats."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, invented: float = 0.0) -> None:
+        """`invented` is the share of prompts that the model finishes itself."""
+        self._seed, self._invented = seed, invented
         self._templates = _read("tasks.yaml")
         self._slots: dict[str, list[str]] = _read("subjects.yaml")["slots"] | self._templates["slots"]
         self._random = random.Random(seed)
         self._openings: list[Conversation] = []
         self._asked: set[str] = set()
         self.name = f"built-in {_digest([self._templates, self._slots])}"
+        stems = _read("stems.yaml")
+        if invented:
+            self.name += f", {invented:g} invented from {_digest(stems)}"
+        self._stems, self._slots = stems["stems"], self._slots | stems["slots"]
         self.usual_count = _USUAL_COUNT
 
     def is_sampled(self, index: int) -> bool:
@@ -93,21 +115,24 @@ class BuiltInPrompts:
             self._openings.append(self._draw_opening())
         return self._openings[index]
 
-    def follow_up(self, index: int, answer: str) -> Conversation | None:
+    def stem(self, index: int) -> str | None:
+        rng = random.Random(f"{self._seed}/{index}/stem")
+        return self._fill(_weighted(self._stems, rng), rng) if rng.random() < self._invented else None
+
+    def follow_up(self, index: int, answer: str, asked: Conversation | None = None) -> Conversation | None:
         rng = random.Random(f"{self._seed}/{index}")
         if rng.random() >= _FOLLOW_UP_SHARE or not answer.strip():
             return None
         if rng.random() < 0.5:
             reply = self._fill(self._templates["replies"], rng)
-            return [*self.opening(index), message("assistant", answer), message("user", reply)]
+            return [*(asked or self.opening(index)), message("assistant", answer), message("user", reply)]
         return [message("user", self._fill(self._templates["passages"], rng).replace("$passage", answer))]
 
     def _draw_opening(self) -> Conversation:
         rng = self._random
-        tasks = list(self._templates["tasks"].values())
-        task = rng.choices(tasks, [task["weight"] for task in tasks])[0]
+        templates = _weighted(self._templates["tasks"], rng)
         for _ in range(10):  # a repeated prompt would only repeat its answer
-            text = self._fill(task["templates"], rng).strip()
+            text = self._fill(templates, rng).strip()
             if text not in self._asked:
                 break
         self._asked.add(text)

@@ -17,6 +17,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.distill.batches import Answer
 
 FORMAT = {"format": "twostroke-answers", "version": 1}
+_MANIFEST = "answers.json"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -46,14 +47,20 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"cannot read {path} ({error}): delete it, and it will be made again") from None
 
 
+def stored_origin(folder: Path) -> dict[str, Any]:
+    """What the answers in a folder were made from; nothing, if it has none."""
+    manifest = folder / _MANIFEST
+    return files.normal_mapping(files.read_json(manifest), str(manifest)) if os.path.exists(manifest) else {}
+
+
 class AnswerStore:
     def __init__(self, folder: Path, origin: dict[str, Any], taps: Sequence[int]) -> None:
         """`origin` is all that decides the answers. A folder made from anything else is refused, not mixed in."""
         self.folder = folder
-        manifest = folder / "answers.json"
+        manifest = folder / _MANIFEST
         if not os.path.exists(manifest):
             files.write_text(manifest, json.dumps(FORMAT | origin | {"taps": list(taps)}, indent=2) + "\n")
-        stored = files.normal_mapping(files.read_json(manifest), str(manifest))
+        stored = stored_origin(folder)
         advice = "delete that folder, or choose another with --work-dir"
         for key, value in (FORMAT | origin).items():
             if stored.get(key) != value:
@@ -100,7 +107,7 @@ class AnswerStore:
 
     def remove(self) -> None:
         """Delete what training put in the folder, and the folder if nothing else is in it."""
-        for pattern in ("answers.json", "answers-*.safetensors", "training-*.safetensors", ".*.partial"):
+        for pattern in (_MANIFEST, "answers-*.safetensors", "training-*.safetensors", ".*.partial"):
             for path in self.folder.glob(pattern):
                 path.unlink()
         with contextlib.suppress(OSError):

@@ -45,7 +45,10 @@ class Trainer:
         self.token_ids = self._ranking[:size].sort().values
         self._schedule = batches.schedule(answers, options.batch_tokens, options.epochs, options.seed)
         self.steps = len(self._schedule)
-        head.prepare(batches.collate(next(batches.grouped(answers, _FITTING_TOKENS)), self._device))
+        if options.start_from:
+            head.adopt(read_tensors(options.start_from / "model.safetensors"))
+        else:
+            head.prepare(batches.collate(next(batches.grouped(answers, _FITTING_TOKENS)), self._device))
         self._optimizer = Optimizer(head, self._dtype)
         self._state = nn.ModuleDict({"head": head, "optimizer": self._optimizer})
 

@@ -1,11 +1,14 @@
 """What the training loop needs of a head."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from twostroke.cluster.errors import UserError
 from twostroke.distill.batches import Batch
 from twostroke.distill.heads.layers import product
 from twostroke.distill.target import Target
@@ -55,6 +58,16 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def prepare(self, batch: Batch) -> None:
         """Fit the first weights to the scale of the target's states."""
+
+    def adopt(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take over the weights that `export` once gave."""
+        _, own = self.export(torch.arange(1))
+        storages = {weight.untyped_storage().data_ptr() for weight in self.parameters()}
+        for name, view in own.items():
+            if view.untyped_storage().data_ptr() in storages:
+                if name not in tensors or tensors[name].shape != view.shape:
+                    raise UserError(f"the head to start from has no {name} of shape {list(view.shape)}")
+                view.copy_(tensors[name])
 
     @abstractmethod
     def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:

@@ -1,14 +1,16 @@
+import json
 from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.distill.stored import read_answers
 from twostroke.cluster.errors import UserError
 from twostroke.distill import answering
 from twostroke.distill.options import Kind
 from twostroke.distill.pipeline import train
+from twostroke.distill.prompts import BuiltInPrompts
 
 
 def assert_states_match_transformers(model_folder, answers):
@@ -49,6 +51,27 @@ def test_answers_do_not_depend_on_how_the_work_was_split(answered, tmp_path, cap
     assert "64 prompts are answered already" in capsys.readouterr().out
     for path in answered.work_dir.glob("answers-*"):
         assert (tmp_path / path.name).read_bytes() == path.read_bytes()
+
+
+def test_the_model_finishes_each_stem_into_a_prompt(answered, tmp_path):
+    options = replace(answered, work_dir=tmp_path, num_prompts=64, max_tokens=2, invented=1, part=(1, 1))
+    train(options)
+    tokenizer, source = AutoTokenizer.from_pretrained(answered.model), BuiltInPrompts(0, invented=1)
+    prompts = [tokenizer.decode(answer.tokens[: answer.prompt_length]) for answer in read_answers(options)]
+    mark = tokenizer.apply_chat_template([{"role": "user", "content": "|||"}], tokenize=False)
+    opening = mark.partition("|||")[0]
+    assert all(any(prompt.startswith(opening + source.stem(n)) for prompt in prompts) for n in range(64))
+    assert len(set(prompts)) > len({source.stem(n) for n in range(64)})
+
+
+def test_a_folder_of_answers_to_templates_alone_goes_on_as_it_began(answered, tmp_path, capsys):
+    options = replace(answered, work_dir=tmp_path, num_prompts=64, max_tokens=2, part=(1, 1))
+    train(replace(options, invented=0))
+    assert json.loads((tmp_path / "answers.json").read_text())["prompts"] == "built-in bab0493bf735"  # as released
+    train(options)
+    assert "64 prompts are answered already" in capsys.readouterr().out
+    with pytest.raises(UserError, match="invented from"):
+        train(replace(options, invented=0.5))
 
 
 def test_an_overlong_prompt_is_left_out_and_reported(answered, tmp_path, capsys):

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from twostroke.cluster.errors import UserError
-from twostroke.distill.prompts import BuiltInPrompts, FilePrompts
+from twostroke.distill.prompts import BuiltInPrompts, FilePrompts, whole_sentences
 
 
 def test_built_in_prompts_are_filled_in_and_hardly_repeat():
@@ -21,6 +21,22 @@ def test_a_prompt_depends_on_its_number_and_the_seed_alone():
     expected = [in_order.opening(index) for index in range(200)]
     assert BuiltInPrompts(0).opening(199) == expected[199]
     assert BuiltInPrompts(1).opening(199) != expected[199]
+
+
+def test_stems_come_at_the_share_asked_for_and_are_filled_in():
+    source = BuiltInPrompts(0, invented=0.6)
+    stems = [stem for index in range(2000) if (stem := source.stem(index))]
+    assert len(stems) == pytest.approx(1200, rel=0.07) and len(set(stems)) > 150
+    assert not [stem for stem in stems if "$" in stem]
+    assert not any(map(BuiltInPrompts(0).stem, range(100)))
+
+
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [("Why is it?", "Why is it?"), ("I use v1.2. It is", "I use v1.2."), ("List the steps\n", "List the steps")],
+)
+def test_a_sentence_that_was_cut_short_is_dropped(written, kept):
+    assert whole_sentences(written) == kept
 
 
 def test_follow_ups_quote_the_answer_unchanged():

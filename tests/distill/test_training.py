@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.distill.stored import read_answers
 from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine
@@ -69,6 +70,26 @@ def test_an_interrupted_training_ends_with_the_same_weights(answered, tmp_path, 
     pipeline.train(resumed)
     assert "Training steps: 3/" in capsys.readouterr().out
     torch.testing.assert_close(*(load_file(o.out / "model.safetensors") for o in (whole, resumed)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [Kind.MTP, Kind.EAGLE3])
+def test_training_starts_from_the_weights_of_an_earlier_head(answered, tiny_model, tmp_path, kind):
+    first = replace(answered, kind=kind, out=tmp_path / "first", epochs=1, intermediate_size=48)
+    pipeline.train(first)
+    further = replace(first, out=tmp_path / "further", start_from=first.out, intermediate_size=None)
+    pipeline.train(replace(further, learning_rate=1e-12))
+    torch.testing.assert_close(*(load_file(o.out / "model.safetensors") for o in (first, further)), atol=1e-9, rtol=0)
+    record = json.loads((further.out / "config.json").read_text())["training"]["start_from"]
+    assert (record["fingerprint"], record["epochs"]) == (fingerprint(first.out), 1)
+
+    other_kind = Kind.MTP if kind == Kind.EAGLE3 else Kind.EAGLE3
+    for change, cause in (
+        ({"kind": other_kind}, f"is of kind {kind}"),
+        ({"intermediate_size": 64}, "--intermediate-size of 48"),
+        ({"model": str(tiny_model)}, "which has other weights"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            pipeline.train(replace(further, **change))
 
 
 def test_no_held_out_prompt_is_trained_on(answered):
