@@ -80,9 +80,10 @@ def train(
         quantize=quantize,
         start_from=start_from and start_from.expanduser(),
     )
-    from twostroke.distill import pipeline
+    from twostroke.distill import pipeline, trainer
 
     try:
+        trainer.reuse_freed_memory()
         pipeline.train(options)
     except KeyboardInterrupt:
         typer.echo("Stopped. The same command goes on from here.", err=True)

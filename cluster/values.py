@@ -51,10 +51,10 @@ def check_keys(mapping: Mapping[str, Any], known: Collection[str], source: str) 
             raise UserError(f"{source}: unknown key {shown(key)}; {hint}")
 
 
-def check_version(mapping: Mapping[str, Any], version: int, source: str) -> None:
-    found = mapping.get("version")
-    if found is not None and number(found, f"{source}: version") != version:
-        raise UserError(f"{source} has version {found}, but this release reads version {version}")
+def check_version(mapping: Mapping[str, Any], version: int, source: str, oldest: int | None = None) -> None:
+    found, known = mapping.get("version"), range(oldest or version, version + 1)
+    if found is not None and number(found, f"{source}: version") not in known:
+        raise UserError(f"{source} has version {found}, but this release reads version {' or '.join(map(str, known))}")
 
 
 def shown(value: Any) -> str:

@@ -26,6 +26,7 @@ from twostroke.distill.prompts import BuiltInPrompts, FilePrompts, PromptSource
 from twostroke.distill.storage import FORMAT, AnswerStore, read_tensors, stored_origin, write_tensors
 from twostroke.distill.target import Target
 from twostroke.distill.trainer import Trainer
+from twostroke.engine.drafts.layouts import HEAD_VERSION
 from twostroke.engine.weights import fingerprint
 from twostroke.kernels.cpu.processor import usable_cores
 
@@ -124,7 +125,7 @@ def _train_head(
     record = record | {name: getattr(options, name) for name in settings}
     record["answer_tokens"] = sum(answer.anchors for answer in training)
     intermediate_size = options.intermediate_size or target.usual_intermediate_size
-    run = hashlib.sha256(json.dumps([FORMAT, record, intermediate_size]).encode()).hexdigest()[:12]
+    run = hashlib.sha256(json.dumps([FORMAT, HEAD_VERSION, record, intermediate_size]).encode()).hexdigest()[:12]
 
     torch.set_num_threads(options.threads or usable_cores())
     torch.manual_seed(options.seed)

@@ -1,5 +1,6 @@
 """The second phase: the training loop that every kind of head shares."""
 
+import ctypes
 import random
 import time
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _FITTING_TOKENS = 32768  # for the head's first weights
 _WARM_UP_STEPS = 8
 _DECAY_SHARE = 0.7
 _SAVE_SECONDS = 60
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -31,6 +33,13 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def reuse_freed_memory() -> None:
+    """glibc maps each large tensor anew, and faulting in its pages takes a seventh of a step."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class Trainer:
@@ -67,12 +76,11 @@ class Trainer:
     def acceptance_lengths(self, answers: Sequence[Answer], longest: int) -> dict[int, float]:
         """The greedy acceptance length on these answers, for each draft length up to `longest`."""
         self.head.eval()
-        vocabulary = Vocabulary.of(self.head.target, self.token_ids)
         counts = torch.zeros(longest, 2, dtype=torch.int64)
         for group in batches.grouped(answers, 1024):
             batch = batches.collate(group, self._device)
             with self._autocast():
-                guesses = self.head.guess(batch, vocabulary, longest)
+                guesses = self.head.guess(batch, self.head.served_vocabulary(self.token_ids, batch), longest)
             counts += torch.tensor([objective.count_verifications(batch, guesses, k + 1) for k in range(longest)])
         return {k + 1: 1 + accepted / verifications for k, (verifications, accepted) in enumerate(counts.tolist())}
 

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from twostroke.kernels.recall import Recall, add_recall
+
 PAGE_TOKENS = 16
 
 # Columns of `Slots.fields`. The last three hold the bits of a float32.
@@ -94,6 +96,7 @@ class Proposal:
 
     token_ids: Tensor  # [columns] int32 ascending, the target's id for each column of the logits
     confidence: Tensor  # [n] float32, out: the choice's softmax probability (at temperature 1 when greedy)
+    recalled: Tensor | None = None  # [n, RECALLED] int32 contiguous, the ids of columns before those, from `recall`
 
 
 class Kernels(ABC):
@@ -203,8 +206,26 @@ class Kernels(ABC):
 
         The choice is argmax(logits / temperature + noise) over the tokens that top-k, top-p and min-p leave,
         in that order; at temperature 0 it is the plain argmax. Tokens with equal logits are kept or dropped together,
-        and of equal scores the lowest id wins. `kernels.noise` defines the noise.
+        and of equal scores the first column wins. `kernels.noise` defines the noise.
         """
+
+    def recall(
+        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
+    ) -> None:
+        """Add bonuses[row, length] to the logit of each token among the slot's last WINDOW, up to the row's own.
+
+        `length` is the most tokens before any of its places that equal the latest ones, up to LONGEST_MATCH.
+        Tokens outside the draft's vocabulary get the first columns, scored by `hidden`: longer matches first, then
+        later ones. Columns left over get -inf and the id 0.
+
+        logits:   [rows, room + the draft's vocabulary] float32
+        recalled: [rows, room] int32, out: the ids of the first columns
+        """
+
+        def add() -> None:
+            add_recall(hidden, bonuses, rows.state.tokens[rows.slots], rows.positions, recall, logits, recalled)
+
+        self.call(add)
 
     @abstractmethod
     def accept(

@@ -81,7 +81,7 @@ def write_model(folder, seed=0, **changes):
     return folder
 
 
-def write_head(folder, model, seed=1, useless=False):
+def write_head(folder, model, seed=1, useless=False, version=2):
     """An MTP head for `model`. It mostly passes the embedding on, so some drafts are accepted, unless `useless`."""
     folder, target = Path(folder), json.loads((Path(model) / "config.json").read_text())
     folder.mkdir(parents=True, exist_ok=True)
@@ -93,14 +93,17 @@ def write_head(folder, model, seed=1, useless=False):
     tensors |= {f"{name}.weight": 1 + 0.05 * torch.randn(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     tensors["draft_token_ids"] = torch.randperm(vocab)[: min(vocab * 9 // 10, 8192)].sort().values.int()
+    if version >= 2:
+        tensors["recall.gate.weight"] = (0.1 * torch.randn(9, hidden) / hidden**0.5).bfloat16()
+        tensors["recall.bias"] = torch.linspace(0.1, 1, 9).bfloat16()
     save_file(tensors, folder / "model.safetensors")
     config = {
         "format": "twostroke-draft",
-        "version": 1,
+        "version": version,
         "kind": "mtp",
         "target": {"name": Path(model).name, "fingerprint": fingerprint(Path(model))},
         "intermediate_size": target["intermediate_size"],
         "draft_vocab_size": len(tensors["draft_token_ids"]),
-    }
+    } | ({"recall": True} if version >= 2 else {})
     (folder / "config.json").write_text(json.dumps(config))
     return folder

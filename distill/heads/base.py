@@ -20,6 +20,7 @@ class Vocabulary:
 
     ids: Tensor  # [size]
     weight: Tensor  # [size, hidden]
+    only_recalled: Tensor | None = None  # [size] whether a token can be proposed only where the context has it
 
     @classmethod
     def of(cls, target: Target, ids: Tensor) -> "Vocabulary":
@@ -45,6 +46,7 @@ class Head(nn.Module, ABC):
     """A draft in training. The target's embedding and output layer are shared, and frozen."""
 
     reduces_vocabulary = True
+    newer_tensors: tuple[str, ...] = ()  # which a head from an older release lacks
 
     def __init__(self, target: Target, intermediate_size: int) -> None:
         super().__init__()
@@ -64,10 +66,14 @@ class Head(nn.Module, ABC):
         _, own = self.export(torch.arange(1))
         storages = {weight.untyped_storage().data_ptr() for weight in self.parameters()}
         for name, view in own.items():
-            if view.untyped_storage().data_ptr() in storages:
+            if view.untyped_storage().data_ptr() in storages and (name in tensors or name not in self.newer_tensors):
                 if name not in tensors or tensors[name].shape != view.shape:
                     raise UserError(f"the head to start from has no {name} of shape {list(view.shape)}")
                 view.copy_(tensors[name])
+
+    def served_vocabulary(self, token_ids: Tensor, batch: Batch) -> Vocabulary:
+        """What it could propose for this batch, if it were exported with these ids."""
+        return Vocabulary.of(self.target, token_ids)
 
     @abstractmethod
     def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
@@ -79,8 +85,14 @@ class Head(nn.Module, ABC):
 
 
 def judge(
-    batch: Batch, vocabulary: Vocabulary, anchors: Tensor, depth: int, states: Tensor, confidence: Tensor | None = None
+    batch: Batch,
+    vocabulary: Vocabulary,
+    anchors: Tensor,
+    depth: int,
+    states: Tensor,
+    confidence: Tensor | None = None,
+    logits: Tensor | None = None,
 ) -> Guesses:
-    logits = vocabulary.logits(states)
+    logits = vocabulary.logits(states) if logits is None else logits
     right = vocabulary.ids[logits.detach().max(-1).indices] == batch.following[anchors + depth]
     return Guesses(anchors, states, logits, right, confidence)

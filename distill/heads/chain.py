@@ -1,6 +1,7 @@
 """Heads that draft one token at a time, each from their own output for the one before."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -31,6 +32,10 @@ class ChainHead(Head):
     def leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The output layer's input, and the feedback for the next depth."""
 
+    def scorer(self, batch: Batch, vocabulary: Vocabulary) -> Callable[[Tensor, Tensor], Tensor]:
+        """Gives the logits for some rows of the batch, from their states."""
+        return lambda rows, states: vocabulary.logits(states)
+
     def _begin(self, batch: Batch) -> tuple[Tensor, Tensor, Keys]:
         """What `enter` gives at the anchors, and the keys of every row."""
         rows = (batch.positions > 0).nonzero()[:, 0]
@@ -41,7 +46,7 @@ class ChainHead(Head):
 
     def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
         residual, inputs, context = self._begin(batch)
-        anchors = batch.anchors
+        anchors, score = batch.anchors, self.scorer(batch, vocabulary)
         drafts: list[Keys] = []
         guesses = []
         for step in range(depth):
@@ -49,7 +54,7 @@ class ChainHead(Head):
             queries = self.self_attn.queries(inputs, positions)
             residual = residual.float() + self.self_attn(queries, anchors, batch, context, drafts, sees_anchor=True)
             states, feedback = self.leave(residual + self.mlp(self.post_attention_layernorm(residual)))
-            guesses.append(judge(batch, vocabulary, anchors, step, states))
+            guesses.append(judge(batch, vocabulary, anchors, step, states, logits=score(anchors + step, states)))
             # Only a draft that is right so far is ever verified further, so the others are dropped here too.
             alive = (guesses[-1].right & (batch.remaining[anchors] > step)).nonzero()[:, 0]
             if step + 1 == depth or not len(alive):

@@ -9,14 +9,14 @@ from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import llama, qwen3
 from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MlpSpec
 
-HEAD_FORMAT, HEAD_VERSION = "twostroke-draft", 1
+HEAD_FORMAT, HEAD_VERSION = "twostroke-draft", 2
 MARKOV_TYPES = ("vanilla", "gated", "rnn")
 LONGEST_BLOCK = 64
 
 
 def describe_draft(folder: Path, config: Config, target: Architecture, target_config: Config) -> DraftSpec:
     if config.get("format") == HEAD_FORMAT:
-        check_version(config.entries, HEAD_VERSION, config.source)
+        check_version(config.entries, HEAD_VERSION, config.source, oldest=1)
     speculators = config.get("speculators_model_type")
     classes = " ".join(map(str, config.sequence("architectures")))
     if speculators == "eagle3" or (not speculators and _names_eagle3(classes, config)):
@@ -35,7 +35,8 @@ def trained_mtp(folder: Path, config: Config, target: Architecture) -> MtpSpec:
     """A head from `draft train`: one plain Llama layer, with the target's sizes unless its config has others."""
     attention = replace(llama.attention(config), qkv_bias=False, out_bias=False)
     layer = LayerSpec(attention, MlpSpec(config.whole("intermediate_size")))
-    return MtpSpec(folder, target.hidden, target.eps, config.whole("draft_vocab_size", high=target.vocab), (layer,))
+    vocab = config.whole("draft_vocab_size", high=target.vocab)
+    return MtpSpec(folder, target.hidden, target.eps, vocab, (layer,), recall=config.switch("recall"))
 
 
 def _names_eagle3(classes: str, config: Config) -> bool:

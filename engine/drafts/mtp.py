@@ -5,7 +5,7 @@ from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import MtpSpec
-from twostroke.engine.drafts.vocabulary import Vocabulary, embedding
+from twostroke.engine.drafts.vocabulary import RecallingVocabulary, Vocabulary, embedding
 from twostroke.engine.models.layers import DecoderLayer
 from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
@@ -29,7 +29,8 @@ class Mtp:
         self.layer = DecoderLayer(load, prefix, spec.layers[0], first_key=1)
         self.norm = load.norm(f"{prefix}shared_head.norm")
         token_ids = torch.arange(spec.vocab) if prefix else load.weights.take("draft_token_ids", spec.vocab)
-        self.vocabulary = Vocabulary(load, f"{prefix}shared_head.head.weight", token_ids, target)
+        kind = RecallingVocabulary if spec.recall else Vocabulary
+        self.vocabulary = kind(load, f"{prefix}shared_head.head.weight", token_ids, target)
 
     def make_caches(self, pages: int) -> list[Tensor]:
         return [self.layer.attention.make_cache(pages)]

@@ -27,6 +27,7 @@ class DraftSpec:
 class MtpSpec(DraftSpec):
     kind = "mtp"
     prefix: str = ""  # of a checkpoint's own layer; a trained head has none
+    recall: bool = False  # it favours the tokens of its context
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.workspace import Workspace
 from twostroke.kernels.interface import Proposal, Rows
+from twostroke.kernels.recall import LONGEST_MATCH, RECALLED, Recall
 
 
 def embedding(load: Loader, name: str, target: Transformer) -> Tensor:
@@ -56,16 +57,44 @@ class Vocabulary:
     def logits(self, count: int, work: Workspace) -> Tensor:
         return work.take("logits", count, self.size, torch.float32)
 
-    def choose(self, logits: Tensor, batch: Rows, rows: DraftRows, work: Workspace) -> None:
+    def choose(
+        self, logits: Tensor, batch: Rows, rows: DraftRows, work: Workspace, recalled: Tensor | None = None
+    ) -> None:
         """Propose the token that follows each row of `batch`."""
         chosen = work.column("draft chosen", len(batch))
-        proposal = Proposal(self.token_ids, rows.confidence)
+        proposal = Proposal(self.token_ids, rows.confidence, recalled)
         self.kernels.sample(logits, batch, work.counting[: len(batch)], chosen, proposal)
 
     def propose(self, hidden: Tensor, batch: Rows, rows: DraftRows, work: Workspace) -> None:
         logits = self.logits(len(batch), work)
         self.output.forward(hidden, logits)
         self.choose(logits, batch, rows, work)
+
+
+class RecallingVocabulary(Vocabulary):
+    """Favours the tokens of the request's context, and can propose them even if it lacks them."""
+
+    def __init__(self, load: Loader, name: str, token_ids: Tensor, target: Transformer) -> None:
+        super().__init__(load, name, token_ids, target)
+        gate = load.weights.take("recall.gate.weight", LONGEST_MATCH + 1, load.hidden)
+        self.gate = load.kernels.matrix(gate, load.weights.take("recall.bias", LONGEST_MATCH + 1).clone())
+        columns = torch.full((target.vocab_size,), -1, dtype=torch.int32, device=load.kernels.device)
+        columns[self.token_ids] = torch.arange(self.size, dtype=torch.int32, device=load.kernels.device)
+        self.recall = Recall(columns, target.output_table())
+
+    def logits(self, count: int, work: Workspace) -> Tensor:
+        return work.take("logits", count, RECALLED + self.size, torch.float32)
+
+    def recalled(self, count: int, work: Workspace) -> Tensor:
+        return work.take("recalled", count, RECALLED, torch.int32)
+
+    def propose(self, hidden: Tensor, batch: Rows, rows: DraftRows, work: Workspace) -> None:
+        logits, recalled = self.logits(len(batch), work), self.recalled(len(batch), work)
+        bonuses = work.take("recall bonuses", len(batch), LONGEST_MATCH + 1, torch.float32)
+        self.output.forward(hidden, logits[:, RECALLED:])
+        self.kernels.linear(hidden, self.gate, bonuses)
+        self.kernels.recall(hidden, bonuses, batch, self.recall, logits, recalled)
+        self.choose(logits, batch, rows, work, recalled)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -28,6 +28,10 @@ class Transformer:
     def output_weight(self) -> Tensor:
         return self._weights.take(self._output_name, self.vocab_size, self.hidden_size)
 
+    def output_table(self) -> Tensor:
+        """The output layer as plain rows on the device. On a GPU that is a second copy, unless the model is tied."""
+        return self.embedding if self._output_name == EMBEDDING else self.output_weight().to(self.kernels.device)
+
     def make_caches(self, pages: int) -> list[Tensor]:
         return [layer.attention.make_cache(pages) for layer in self.layers]
 

@@ -12,11 +12,13 @@ from twostroke.kernels.cpu.kv import head_elements, rope_write_call
 from twostroke.kernels.cpu.linear import linear_call
 from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
 from twostroke.kernels.cpu.packing import pack
+from twostroke.kernels.cpu.recall import recall_call
 from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
 from twostroke.kernels.cpu.sampling import sample_call
 from twostroke.kernels.cpu.tape import Call, Stretch, Tape
 from twostroke.kernels.cpu.team import shared_team
 from twostroke.kernels.interface import Heads, Kernels, Matrix, Norm, Proposal, Rows, Slots
+from twostroke.kernels.recall import Recall
 
 KEPT_TAPES = 1024
 
@@ -127,6 +129,11 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
         self.submit(sample_call(logits, rows, picks, chosen, draft))
+
+    def recall(
+        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
+    ) -> None:
+        self.submit(recall_call(hidden, bonuses, rows, recall, logits, recalled))
 
     def accept(
         self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor

@@ -49,14 +49,18 @@ class Sample(NamedTuple):
     chosen: Any
     token_ids: Any
     confidence: Any
+    recalled: Any
+    recalled_stride: int
+    room: int
 
 
 def sample_call(logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None) -> Call:
-    state = rows.state
+    state, recalled = rows.state, None if draft is None else draft.recalled
     arguments = Sample(
         *(logits, logits.stride(0), logits.shape[1], picks, rows.slots, rows.positions),
         *(state.fields, state.tokens, state.tokens.stride(0), chosen),
         *((NO_INTS, NO_FLOATS) if draft is None else (draft.token_ids, draft.confidence)),
+        *((NO_INTS, 0, 0) if recalled is None else (recalled, recalled.stride(0), recalled.shape[1])),
     )
     return Call(sample, arguments, len(logits))
 
@@ -128,15 +132,22 @@ def top_k_floor(logits: Any, columns: int, top: float, top_k: int) -> float:
 
 
 @inline
-def race(a: Any, logits: Any, fields: Any, position: int, floor: float, top: float, coldness: float) -> int:
+def ids_from(a: Any, item: int, at: int) -> Any:
+    """The token ids of a vector of columns."""
+    if at < a.room:
+        return load_upto(a.recalled + item * a.recalled_stride, at, a.room, 0.0)
+    return load_upto(a.token_ids, at - a.room, a.columns - a.room, 0.0) if present(a.token_ids) else lane_numbers() + at
+
+
+@inline
+def race(a: Any, item: int, fields: Any, position: int, floor: float, top: float, coldness: float) -> int:
     """The column above the floor with the highest noisy score."""
-    best, winner = BELOW_ANY_GUMBEL, 0
+    logits, best, winner = a.logits + item * a.stride, BELOW_ANY_GUMBEL, 0
     for at in range(0, a.columns, WIDTH):
         values = load_upto(logits, at, a.columns, -np.inf)
         if not lanes_at_least(values, floor):
             continue
-        ids = load_upto(a.token_ids, at, a.columns, 0.0) if present(a.token_ids) else lane_numbers() + at
-        noise = uniforms(fields[k.SEED_LOW], fields[k.SEED_HIGH], position, ids)
+        noise = uniforms(fields[k.SEED_LOW], fields[k.SEED_HIGH], position, ids_from(a, item, at))
         # Since -log(u) >= 1 - u, few lanes can beat the best so far, and only those need logarithms.
         hopeful = lanes_at_least(exp((values - top) * coldness - (best - 0.01)), 1.0 - noise)
         if hopeful:
@@ -151,7 +162,8 @@ def race(a: Any, logits: Any, fields: Any, position: int, floor: float, top: flo
 
 
 @inline
-def draw(a: Any, logits: Any, fields: Any, position: int, top: float, coldness: float) -> int:
+def draw(a: Any, item: int, fields: Any, position: int, top: float, coldness: float) -> int:
+    logits = a.logits + item * a.stride
     numbers = pointer_like(fields, logits)
     top_k, top_p, min_p = fields[k.TOP_K], numbers[k.TOP_P], numbers[k.MIN_P]
     floor = top_k_floor(logits, a.columns, top, top_k) if 0 < top_k < a.columns else -np.inf
@@ -160,7 +172,7 @@ def draw(a: Any, logits: Any, fields: Any, position: int, top: float, coldness: 
         floor = max(floor, just_below(top + math.log(min_p) / coldness))
     while True:
         # A winner outside the nucleus rules out all that are no likelier, and the rest race again with the same noise.
-        winner = race(a, logits, fields, position, floor, top, coldness)
+        winner = race(a, item, fields, position, floor, top, coldness)
         floor = logits[winner]
         if top_p >= 1 or not floor < top or mass_above(logits, a.columns, floor, top, coldness) < nucleus:
             return int(winner)
@@ -175,9 +187,10 @@ def sample(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     coldness = 1.0 / temperature if temperature > 0 else 1.0
     top, column = peak(logits, a.columns)
     if temperature > 0 and math.isfinite(top):
-        column = draw(a, logits, fields, position, top, coldness)
+        column = draw(a, item, fields, position, top, coldness)
     a.chosen[item] = column
     if present(a.token_ids):
-        a.chosen[item] = a.tokens[slot * a.token_stride + position] = a.token_ids[column]
+        token = a.recalled[item * a.recalled_stride + column] if column < a.room else a.token_ids[column - a.room]
+        a.chosen[item] = a.tokens[slot * a.token_stride + position] = token
         mass = mass_above(logits, a.columns, top - 16 / coldness, top, coldness)
         a.confidence[item] = math.exp((logits[column] - top) * coldness) / mass if mass > 0 else 0.0

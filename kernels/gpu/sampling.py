@@ -84,10 +84,19 @@ def threshold(row, goal, low, peak, temperature, VOCABULARY: tl.constexpr, COLUM
     return low
 
 
+@triton.jit
+def ids_of(column, token_ids, recalled, index, VOCABULARY: tl.constexpr, ROOM: tl.constexpr):
+    """A draft's token ids. The first ROOM columns are the row's own."""
+    ids = tl.load(token_ids + (column - ROOM), (column >= ROOM) & (column < VOCABULARY), other=0)
+    if ROOM > 0:
+        ids += tl.load(recalled + index * ROOM + column, column < ROOM, other=0)
+    return ids
+
+
 @triton.jit(do_not_specialize=["picks", "slots", "positions", "chosen", "confidence"])
 def sample_kernel(
     logits, logits_stride, picks, slots, positions, fields, tokens, tokens_stride, chosen, token_ids, confidence,
-    VOCABULARY: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    recalled, ROOM: tl.constexpr, VOCABULARY: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         await_inputs()
@@ -125,7 +134,7 @@ def sample_kernel(
         for start in range(0, VOCABULARY, COLUMNS):
             column = start + lane
             values = read(row, column, VOCABULARY)
-            ids = column if token_ids is None else tl.load(token_ids + column, column < VOCABULARY, other=0)
+            ids = column if token_ids is None else ids_of(column, token_ids, recalled, index, VOCABULARY, ROOM)
             scaled = (values - peak) / temperature
             scores = scaled + gumbel(ids, first_key, second_key)
             better = (values >= floor) & (tl.exp(scaled) >= min_p) & (scores > best)
@@ -139,7 +148,7 @@ def sample_kernel(
         softness = tl.where(temperature > 0, temperature, 1.0)
         whole = weigh(row, nothing, peak, softness, VOCABULARY, COLUMNS, False)[0]
         probability = tl.exp((tl.load(row + choice) - peak) / softness) / whole
-        token = tl.load(token_ids + choice)
+        token = ids_of(choice, token_ids, recalled, index, VOCABULARY, ROOM)
         tl.store(chosen + index, token)
         tl.store(tokens + slot * tokens_stride + position, token)
         tl.store(confidence + index, tl.where(probability == probability, probability, 0.0))
@@ -148,9 +157,11 @@ def sample_kernel(
 def sample(device: Device, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None) -> None:
     state, vocabulary = rows.state, logits.shape[1]
     columns = min(triton.next_power_of_2(vocabulary), MOST_COLUMNS)
+    recalled = draft.recalled if draft else None
     device.launch(
         sample_kernel, (len(picks),),
         logits, logits.stride(0), picks, rows.slots, rows.positions, state.fields, state.tokens, state.tokens.stride(0),
-        chosen, *((draft.token_ids, draft.confidence) if draft else (None, None)),
+        chosen, *((draft.token_ids, draft.confidence) if draft else (None, None)), recalled,
+        ROOM=0 if recalled is None else recalled.shape[1],
         VOCABULARY=vocabulary, COLUMNS=columns, num_warps=max(columns // 512, 1),
     )  # fmt: skip

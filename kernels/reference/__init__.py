@@ -84,8 +84,9 @@ class ReferenceKernels(Kernels):
             out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
 
     def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
-        token_ids = torch.arange(logits.shape[1]) if draft is None else draft.token_ids
+        shared = torch.arange(logits.shape[1]) if draft is None else draft.token_ids
         for i, row in enumerate(picks.tolist()):
+            token_ids = shared if draft is None or draft.recalled is None else torch.cat([draft.recalled[i], shared])
             slot, position = int(rows.slots[row]), int(rows.positions[row]) + 1
             column, probability = choose(logits[i], rows.state.fields[slot], position, token_ids)
             chosen[i] = token_ids[column]

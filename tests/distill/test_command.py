@@ -17,7 +17,7 @@ def test_the_command_trains_a_head_from_a_file(answered, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Answering prompts: 64/64" in result.stdout
     config = json.loads((tmp_path / "head" / "config.json").read_text())
-    assert (config["format"], config["version"], config["kind"]) == ("twostroke-draft", 1, "mtp")
+    assert (config["format"], config["version"], config["kind"]) == ("twostroke-draft", 2, "mtp")
     assert str(Path(answered.model).parent) not in json.dumps(config)
 
 

@@ -8,12 +8,16 @@ import torch
 from safetensors.torch import load_file
 
 from tests.distill.stored import read_answers
+from tests.kernels.plain_recall import longest_matches
+from tests.tiny_families import edit_config, edit_tensors
 from twostroke.cluster.checkpoint import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine
 from twostroke.distill import pipeline, trainer
+from twostroke.distill.batches import Answer, collate
+from twostroke.distill.heads.recall import matches
 from twostroke.distill.optimizer import orthogonalize
 from twostroke.distill.options import Kind
 from twostroke.distill.target import Target
@@ -90,6 +94,26 @@ def test_training_starts_from_the_weights_of_an_earlier_head(answered, tiny_mode
     ):
         with pytest.raises(UserError, match=cause):
             pipeline.train(replace(further, **change))
+
+
+def test_training_starts_from_a_head_of_format_version_1(answered, tmp_path):
+    first = replace(answered, out=tmp_path / "first", epochs=1, intermediate_size=48)
+    pipeline.train(first)
+    edit_tensors(first.out, lambda tensors: [tensors.pop(f"recall.{name}") for name in ("gate.weight", "bias")])
+    edit_config(first.out, version=1, recall=None)
+    pipeline.train(replace(first, out=tmp_path / "further", start_from=first.out, learning_rate=1e-12))
+    before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("first", "further"))
+    assert after.pop("recall.bias").min() > 0 and after.pop("recall.gate.weight").abs().max() < 1e-6
+    torch.testing.assert_close(before, after, atol=1e-9, rtol=0)
+
+
+def test_training_finds_each_tokens_longest_match_in_its_own_context():
+    torch.manual_seed(0)
+    texts = [torch.randint(spread, (length,)) for spread, length in ((1, 14), (2, 60), (9, 2), (9, 5), (9, 80))]
+    batch = collate([Answer(text, 1, torch.zeros(len(text) - 1, 4), None) for text in texts], torch.device("cpu"))
+    ids = [7, 0, 1, 4]
+    plain = [longest_matches(text[:end].tolist()) for text in texts for end in range(1, len(text))]
+    assert matches(batch, torch.tensor(ids), 9).tolist() == [[row.get(i, -1) + 1 for i in ids] for row in plain]
 
 
 def test_no_held_out_prompt_is_trained_on(answered):

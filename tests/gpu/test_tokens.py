@@ -69,6 +69,12 @@ def test_sample_a_draft_over_several_blocks(one_pair, monkeypatch):
     sample_case(one_pair, torch.randn(len(FILTERS), 1111) * 2, FILTERS, Proposal(token_ids, torch.zeros(len(FILTERS))))
 
 
+def test_sample_a_draft_with_recalled_tokens(one_pair):
+    count, ids = len(FILTERS), torch.randperm(150_000).int()
+    draft = Proposal(ids[:40].sort().values, torch.zeros(count), ids[40 : 40 + 32 * count].view(count, 32).clone())
+    sample_case(one_pair, torch.randn(count, 32 + 40) * 2, FILTERS, draft)
+
+
 def test_sample_from_a_real_vocabulary(one_pair):
     filters = FILTERS * 8 if ON_GPU else [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.9, 0)]
     sample_case(one_pair, torch.randn(len(filters), 128_256) * 2, filters)

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.kernels.plain_recall import widened
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.engine.loading import load_runner
@@ -52,9 +53,11 @@ def draft_logits(runner, slots, depth):
     """Propose one more draft. Gives each slot's logits over the target's vocabulary, and its confidence."""
     confidence = runner.propose(slots, depth)
     vocabulary = runner.draft.vocabulary
-    logits = torch.full((len(slots), runner.model.vocab_size), -torch.inf)
-    logits[:, vocabulary.token_ids.long()] = vocabulary.logits(len(slots), runner._work)
-    return logits, confidence
+    logits = vocabulary.logits(len(slots), runner._work)
+    recalled = torch.zeros(len(slots), 0, dtype=torch.int32)
+    if hasattr(vocabulary, "recalled"):
+        recalled = vocabulary.recalled(len(slots), runner._work)
+    return widened(logits, vocabulary.token_ids, recalled, runner.model.vocab_size), confidence
 
 
 @torch.no_grad()

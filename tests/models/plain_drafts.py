@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
+from tests.kernels.plain_recall import recalled_logits
+
 
 class Plain:
     def __init__(self, folder, defaults=None):
@@ -80,7 +82,11 @@ def trained_mtp(folder, model, hidden_states, tokens, drafts):
         x = head.linear("eh_proj", joined)
         normed = head.norm("input_layernorm", x)
         state = head.norm("shared_head.norm", head.layer("", x, normed, normed, causal=True))[-1]
-        return state, model.lm_head(state) + outside
+        if not head.config.get("recall"):
+            return state, model.lm_head(state) + outside
+        bonuses = head.linear("recall.gate", state) + head.tensors["recall.bias"]
+        context = [tokens[0], *ids.tolist()]
+        return state, recalled_logits(model.lm_head(state), head.tensors["draft_token_ids"], context, bonuses)
 
     return chain(hidden_states[-1], tokens, drafts, step)
 

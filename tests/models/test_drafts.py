@@ -45,6 +45,7 @@ DSPARK = {
 }
 CASES = [
     "mtp",
+    "mtp of format version 1",
     "native deepseek_v3",
     "native glm4_moe",
     *(f"eagle3 {name}" for name in EAGLE3),
@@ -60,7 +61,8 @@ def build(family, tiny_model, tiny_head, tmp_path):
     def built(case):
         kind, _, variant = case.partition(" ")
         if kind == "mtp":
-            return tiny_model, tiny_head, load_oracle(tiny_model), partial(plain.trained_mtp, tiny_head)
+            head = write_head(tmp_path, tiny_model, version=1) if variant else tiny_head
+            return tiny_model, head, load_oracle(tiny_model), partial(plain.trained_mtp, head)
         folder, model = family(variant if kind == "native" else "llama")
         if kind == "native":
             return folder, "auto", model, partial(plain.native_mtp, mtp_oracle(model))

@@ -95,8 +95,8 @@ def test_the_fingerprint_ignores_sharding_but_not_weights(tmp_path):
 def test_a_head_for_another_model_or_release(model, tmp_path):
     head = write_head(tmp_path / "head", write_model(tmp_path / "sibling", seed=5, num_hidden_layers=8))
     assert "made for another model, sibling" in refusal(model, head)
-    edit_config(write_head(head, model), version=2)
-    assert "has version 2, but this release reads version 1" in refusal(model, head)
+    edit_config(write_head(head, model), version=3)
+    assert "has version 3, but this release reads version 1 or 2" in refusal(model, head)
     edit_config(head, version=1, kind="medusa")
     assert "'medusa' is not a draft that is supported" in refusal(model, head)
     edit_tensors(write_head(head, model), lambda tensors: tensors["draft_token_ids"].add_(100))
