@@ -111,10 +111,17 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
         return [*llama_script(setup.llama_env, "peers_llama.py"), str(setup.model_folder), str(gguf), port], {}
     assert setup.vllm_env
     server = [str(setup.vllm_env / "bin/python"), "-P", "-m", "vllm.entrypoints.openai.api_server"]
-    flags = ["--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16", "--max-model-len", "4096"]
+    flags = ["--host", "127.0.0.1", "--port", port, "--dtype", vllm_dtype(), "--max-model-len", "4096"]
     return [*server, "--model", str(setup.model_folder), *flags, *setup.vllm_args], _vllm_environment(
         name, setup.vllm_env
     )
+
+
+def vllm_dtype() -> str:
+    """Without the instructions for it, torch emulates bfloat16, and vLLM is several times faster in float32."""
+    from twostroke.kernels.cpu.processor import HAS_BF16_DOT, IS_X86  # imports torch, which takes seconds
+
+    return "float32" if IS_X86 and not HAS_BF16_DOT else "bfloat16"
 
 
 def llama_script(environment: Path, name: str) -> list[str]:
