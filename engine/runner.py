@@ -108,6 +108,8 @@ class Runner:
         shape = self._staging.stage(plan)
         if shape.logits and (plan.before_sampling or plan.after_sampling):
             self._step_with_hooks(plan, shape)
+        elif self.model.screens and all(self._slots.greedy[entry.slot] for entry in plan.entries if entry.sample):
+            self.kernels.replay(("greedy step", shape), partial(self._whole_step, shape, peaks_only=True))
         else:
             self.kernels.replay(("step", shape), partial(self._whole_step, shape))
         download = self.kernels.download(self._emitted[: len(plan.entries)])
@@ -120,8 +122,8 @@ class Runner:
         """
         return self._features[:rows]
 
-    def _whole_step(self, shape: Shape) -> None:
-        self._compute_logits(shape)
+    def _whole_step(self, shape: Shape, peaks_only: bool = False) -> None:
+        self._compute_logits(shape, peaks_only)
         self._sample(shape)
         self._advance(shape)
 
@@ -144,7 +146,7 @@ class Runner:
         rows = DraftRows(self._slots.device, slots, self._last_features, confidence)
         self.draft.propose(rows, depth, self._draft_caches, self._work)
 
-    def _compute_logits(self, shape: Shape) -> None:
+    def _compute_logits(self, shape: Shape, peaks_only: bool = False) -> None:
         kernels, parts, rows = self.kernels, self._staging.parts, self._rows(shape)
         for depth in range(shape.depth):
             kernels.replay(("propose", shape.drafting, depth), partial(self._propose, shape.drafting, depth))
@@ -158,7 +160,7 @@ class Runner:
         if shape.logits:
             picked = self._work.take("picked", shape.logits, self.model.hidden_size)
             kernels.gather(hidden, parts["picks"][: shape.logits], picked)
-            self.model.logits(picked, self._logits(shape.logits))
+            self.model.logits(picked, self._logits(shape.logits), peaks_only)
 
     def _sample(self, shape: Shape) -> None:
         if shape.logits:

@@ -31,6 +31,7 @@ class SlotTable:
         self._arena = kernels.zeros(sum(sizes), dtype=torch.int32)
         self._tokens_at, self._pages_at = sizes[0], sizes[0] + sizes[1]
         self.device = Slots(*(part.view(count, -1) for part in self._arena.split(sizes)))
+        self.greedy = [True] * count
         self._mapped = [0] * count
         self._writes = {self.padding_slot * FIELDS + k.WRITE_FROM: NEVER}
 
@@ -39,6 +40,7 @@ class SlotTable:
         self._mapped[slot] = 0
         self.write_tokens(slot, 0, tokens)
         temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
+        self.greedy[slot] = temperature == 0
         floats = struct.unpack("3i", struct.pack("3f", temperature, sampling.top_p, sampling.min_p))
         top_k = min(max(sampling.top_k, 0), NEVER)
         self._write(slot * FIELDS, [length, write_from, *seed_words(sampling.seed, sampling.choice), top_k, *floats])

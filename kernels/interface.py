@@ -68,6 +68,14 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
+class Screen:
+    """A coarse copy of a matrix, with bounds on its errors."""
+
+    coarse: Matrix
+    errors: Tensor
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
     """RMS normalisation: x / sqrt(mean(x ** 2) + eps) * weight."""
 
@@ -113,6 +121,10 @@ class Kernels(ABC):
     @abstractmethod
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         """Pack a host weight. A gated one is the gate's rows followed by the up projection's. `int8` quantizes it."""
+
+    def screen(self, weight: Tensor) -> Screen | None:
+        """What `peak_linear` needs beside the unquantized matrix, if this set gains by that."""
+        return None
 
     @abstractmethod
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
@@ -188,6 +200,10 @@ class Kernels(ABC):
 
         `out` has the activations' type, or float32 for logits.
         """
+
+    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Screen, out: Tensor) -> None:
+        """Like `linear`, but only each row's largest values are sure to be exact. The others stay below them."""
+        self.linear(x, matrix, out)
 
     @abstractmethod
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:

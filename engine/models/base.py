@@ -13,6 +13,10 @@ class Model(Protocol):
     hidden_size: int
     vocab_size: int
 
+    @property
+    def screens(self) -> bool:
+        """Whether `peaks_only` saves any work."""
+
     def make_caches(self, pages: int) -> list[Tensor]:
         """Zeroed KV for each layer, with pages as the first dimension."""
 
@@ -21,4 +25,5 @@ class Model(Protocol):
     ) -> None:
         """Write the rows' KV, their state after the final norm to `hidden`, and the input of layer i to taps[i]."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None: ...
+    def logits(self, hidden: Tensor, out: Tensor, peaks_only: bool = False) -> None:
+        """With `peaks_only`, all but each row's largest may be rough."""

@@ -44,17 +44,20 @@ class DecoderLayer:
 class OutputLayer:
     """Hidden states to logits. Each rank computes an equal run of columns, and all end up with them all."""
 
-    def __init__(self, load: Loader, weight: Tensor) -> None:
+    def __init__(self, load: Loader, weight: Tensor, screened: bool = False) -> None:
         self.kernels, self.ranks, self.size, self.int8 = load.kernels, load.ranks, len(weight), load.int8
         width = -(-self.size // self.ranks.size)
         own = weight[self.ranks.rank * width :][:width]
         if len(own) < width:
             own = torch.cat([own, own.new_zeros(width - len(own), own.shape[1])])
         self.matrix = load.pack(own)
+        self.screen = self.kernels.screen(own) if screened and not load.int8 and self.ranks.size == 1 else None
         return_freed_memory()
 
-    def forward(self, hidden: Tensor, out: Tensor) -> None:
-        if self.ranks.size == 1:
+    def forward(self, hidden: Tensor, out: Tensor, peaks_only: bool = False) -> None:
+        if peaks_only and self.screen:
+            self.kernels.peak_linear(hidden, self.matrix, self.screen, out)
+        elif self.ranks.size == 1:
             self.kernels.linear(hidden, self.matrix, out)
         else:
             # The front of `out` serves as scratch, so that no second buffer of logits is held.

@@ -23,7 +23,11 @@ class Transformer:
         self.embedding = load.weights.take(embedding_name, spec.vocab, spec.hidden).to(load.kernels.device)
         self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
         self.norm = load.norm("model.norm")
-        self.output = OutputLayer(load, self.output_weight())
+        self.output = OutputLayer(load, self.output_weight(), screened=True)
+
+    @property
+    def screens(self) -> bool:
+        return self.output.screen is not None
 
     def output_weight(self) -> Tensor:
         return self._weights.take(self._output_name, self.vocab_size, self.hidden_size)
@@ -47,5 +51,5 @@ class Transformer:
                 self.layers[index].forward(x, rows, caches[index], work)
         self.kernels.norm(x, self.norm, hidden)
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self.output.forward(hidden, out)
+    def logits(self, hidden: Tensor, out: Tensor, peaks_only: bool = False) -> None:
+        self.output.forward(hidden, out, peaks_only)

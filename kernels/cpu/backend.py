@@ -15,9 +15,10 @@ from twostroke.kernels.cpu.packing import pack
 from twostroke.kernels.cpu.recall import recall_call
 from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
 from twostroke.kernels.cpu.sampling import sample_call
+from twostroke.kernels.cpu.screening import MOST_WEIGHTS, refine_call, strip_errors
 from twostroke.kernels.cpu.tape import Call, Stretch, Tape
 from twostroke.kernels.cpu.team import shared_team
-from twostroke.kernels.interface import Heads, Kernels, Matrix, Norm, Proposal, Rows, Slots
+from twostroke.kernels.interface import Heads, Kernels, Matrix, Norm, Proposal, Rows, Screen, Slots
 from twostroke.kernels.recall import Recall
 
 KEPT_TAPES = 1024
@@ -56,6 +57,12 @@ class CpuKernels(Kernels):
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         return pack(self._store, weight, bias, gated, int8)
+
+    def screen(self, weight: Tensor) -> Screen | None:
+        # VNNI's int8 inputs, and bfloat16 ones, loosen the bound until a third of the strips pass it.
+        if not processor.HAS_INT16_DOT or self.bf16_dot or weight.numel() > MOST_WEIGHTS:
+            return None
+        return Screen(self.matrix(weight, int8=True), strip_errors(weight))
 
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         elements = head_elements(head_size, self.kv_dtype)
@@ -120,6 +127,10 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
         self.submit(linear_call(x, matrix, out, norm, add, self.bf16_dot))
+
+    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Screen, out: Tensor) -> None:
+        self.linear(x, screen.coarse, out)
+        self.submit(refine_call(x, matrix, screen.errors, out))
 
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
         self.submit(rope_write_call(qkv, rows, heads, cache))

@@ -12,6 +12,7 @@ from twostroke.kernels.interface import Matrix
 
 GATED_RUN = 16  # a gated matrix alternates this many gate columns with as many up columns
 STRIP = 2 * GATED_RUN  # columns in one item of work: one panel, or two
+QUANTIZED_AT_ONCE = 256  # rows, so that the float32 temporaries stay small
 
 
 def in_column_order(rows: Tensor, gated: bool) -> Tensor:
@@ -36,7 +37,7 @@ def pack(store: WeightStore, weight: Tensor, bias: Tensor | None, gated: bool, i
     weight = in_column_order(pad(weight, (0, -inputs % BLOCK)) if inputs % BLOCK else weight, gated)
     scales = None
     if int8:
-        weight, scales = quantize(weight)
+        weight, scales = map(torch.cat, zip(*map(quantize, weight.split(QUANTIZED_AT_ONCE)), strict=True))
         scales = store.keep(scales.unflatten(0, (-1, PANEL)).transpose(1, 2))
         if HAS_INT8_DOT:  # it wants one side unsigned
             weight = weight.view(torch.uint8) ^ 128

@@ -30,6 +30,8 @@ linear.test_product_matches_float64(linear.PRECISIONS["bfloat16"], 5, 259, 112, 
 linear.test_product_matches_float64(linear.PRECISIONS["int8"], 5, 259, 112, True)
 attention.test_matches_the_reference("grouped", torch.float16, False)
 sampling.test_matches_the_reference_with_ties_and_masks({}, True)
+from tests.kernels import test_recall as recall
+recall.test_bonuses_follow_the_longest_match(recall.CpuKernels, torch.bfloat16, (9,))
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu="neoverse-n1")
@@ -51,7 +53,7 @@ def run_python(arguments, **environment):
 @pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already use the narrow tiles")
 @pytest.mark.timeout(600)
 def test_with_avx2_alone():
-    files = [str(HERE / f"test_cpu_{name}.py") for name in ("linear", "attention")]
+    files = [str(HERE / f"test_cpu_{name}.py") for name in ("linear", "attention", "screening")]
     chosen = "bfloat16 or (int8 and not torch) or torch.float16"
     assert " passed" in run_python(["-m", "pytest", "-q", *files, "-k", chosen], NUMBA_CPU_NAME="haswell")
 
