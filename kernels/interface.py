@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twostroke.kernels.recall import Recall, add_recall
+from twostroke.kernels.recall import Recall, add_recall, latest_tokens
 
 PAGE_TOKENS = 16
 
@@ -239,7 +239,8 @@ class Kernels(ABC):
         """
 
         def add() -> None:
-            add_recall(hidden, bonuses, rows.state.tokens[rows.slots], rows.positions, recall, logits, recalled)
+            latest = latest_tokens(rows.state.tokens, rows.slots, rows.positions)
+            add_recall(hidden, bonuses, latest, recall, logits, recalled)
 
         self.call(add)
 

@@ -19,20 +19,23 @@ class Recall:
     output: Tensor  # [target's vocabulary, hidden] the target's output layer, in any floating type
 
 
+def latest_tokens(tokens: Tensor, slots: Tensor, last: Tensor) -> Tensor:
+    """Each slot's window, and what a match may read before it: backwards from position `last`, then -1."""
+    places = last[:, None] - torch.arange(min(WINDOW, tokens.shape[1]) + LONGEST_MATCH, device=last.device)
+    return torch.where(places >= 0, tokens[slots[:, None], places.clamp(min=0)], -1)
+
+
 def add_recall(
-    hidden: Tensor, bonuses: Tensor, contexts: Tensor, last: Tensor, recall: Recall, logits: Tensor, recalled: Tensor
+    hidden: Tensor, bonuses: Tensor, latest_first: Tensor, recall: Recall, logits: Tensor, recalled: Tensor
 ) -> None:
-    """`Kernels.recall`, for each row's tokens by position, and the position of its last."""
-    window, room = min(WINDOW, contexts.shape[1]), recalled.shape[1]
-    ages = torch.arange(window + LONGEST_MATCH, device=last.device)
-    places = last[:, None] - ages
-    latest_first = torch.where(places >= 0, contexts.gather(1, places.clamp(min=0)), -1)
+    """`Kernels.recall`, given `latest_tokens`."""
+    window, room = latest_first.shape[1] - LONGEST_MATCH, recalled.shape[1]
     before = latest_first[:, 1:].unfold(1, LONGEST_MATCH, 1)
     lengths = ((before == latest_first[:, None, :LONGEST_MATCH]) & (before >= 0)).cumprod(-1).sum(-1)
 
-    there, tokens = places[:, :window] >= 0, latest_first[:, :window].clamp(min=0).long()
-    ranks = torch.where(there, (lengths + 1) * WINDOW - ages[:window], 0).int()
-    best = ranks.new_zeros(len(last), len(recall.columns)).scatter_reduce_(1, tokens, ranks, "amax")
+    there, tokens = latest_first[:, :window] >= 0, latest_first[:, :window].clamp(min=0).long()
+    ranks = torch.where(there, (lengths + 1) * WINDOW - torch.arange(window, device=tokens.device), 0).int()
+    best = ranks.new_zeros(len(tokens), len(recall.columns)).scatter_reduce_(1, tokens, ranks, "amax")
     counted = there & (best.gather(1, tokens) == ranks)
     earned, columns = bonuses.gather(1, lengths), recall.columns[tokens].long()
     logits[:, room:].scatter_add_(1, columns.clamp(min=0), torch.where(counted & (columns >= 0), earned, 0))
