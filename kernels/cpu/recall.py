@@ -35,12 +35,12 @@ class Search(NamedTuple):
 
 def recall_call(hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor) -> Call:
     tokens = rows.state.tokens
-    arguments = Search(
+    values: tuple[Any, ...] = (
         *(hidden, hidden.stride(0), hidden.shape[1], bonuses, bonuses.stride(0)),
         *(rows.slots, rows.positions, tokens, tokens.stride(0), recall.columns, recall.output, recall.output.stride(0)),
         *(logits, logits.stride(0), recalled, recalled.stride(0), recalled.shape[1]),
     )
-    return Call(search, arguments, len(rows), 4 * len(recall.columns))
+    return Call(search, Search(*values), len(rows), 4 * len(recall.columns))
 
 
 @inline

@@ -56,13 +56,13 @@ class Sample(NamedTuple):
 
 def sample_call(logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None) -> Call:
     state, recalled = rows.state, None if draft is None else draft.recalled
-    arguments = Sample(
+    values: tuple[Any, ...] = (
         *(logits, logits.stride(0), logits.shape[1], picks, rows.slots, rows.positions),
         *(state.fields, state.tokens, state.tokens.stride(0), chosen),
         *((NO_INTS, NO_FLOATS) if draft is None else (draft.token_ids, draft.confidence)),
         *((NO_INTS, 0, 0) if recalled is None else (recalled, recalled.stride(0), recalled.shape[1])),
     )
-    return Call(sample, arguments, len(logits))
+    return Call(sample, Sample(*values), len(logits))
 
 
 @intrinsic
