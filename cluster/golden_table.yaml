@@ -137,7 +137,7 @@ rows:
 - model: smollm2-135m-instruct
   draft: mtp
   thinking: false
-  lengths: {1: 1.52, 2: 1.77, 3: 1.89, 4: 1.95, 5: 1.99, 6: 2.01, 7: 2.02, 8: 2.03}
+  lengths: {1: 1.56, 2: 1.86, 3: 2.0, 4: 2.09, 5: 2.14, 6: 2.17, 7: 2.19, 8: 2.21}
   temperature: 0.0
   workload: mixed, 64 prompts
   output_len: 128
