@@ -89,7 +89,9 @@ def _findings(run: Run, rows: Sequence[str]) -> list[str]:
     if limits := run.get("limits"):
         if tpot := median(run, "twostroke-no-draft", "chat1", "median_tpot_ms"):
             share = run["weight_bytes"] / (tpot / 1000) / limits["bytes_per_second"]
-            lines.append(f"Without drafts, one stream reads its weights at {share:.0%} of the bandwidth")
+            lines.append(
+                f"Without drafts, one stream keeps pace with all its 16-bit weights at {share:.0%} of the bandwidth"
+            )
         ttft, tokens, count = (
             median(run, "twostroke", "long1", key) for key in ("mean_ttft_ms", "total_input_tokens", "completed")
         )
