@@ -93,6 +93,8 @@ def _earlier_head(options: Options, identity: dict[str, str]) -> dict[str, Any]:
         return {}
     if options.kind == Kind.DSPARK:
         raise UserError("--start-from needs --kind mtp or eagle3: a dspark head does not store all that training uses")
+    if not os.path.isfile(folder / "config.json"):
+        raise UserError(f"--start-from {folder} is not a folder with a config.json")
     config = read_json(folder / "config.json")
     if not all(isinstance(config.get(key), dict) for key in ("target", "training")):
         raise UserError(f"--start-from {folder} is not a head that this command made")

@@ -68,7 +68,7 @@ def test_hand_off_keeps_text_and_acceptance(engines, expected, overlap):
 
 @pytest.mark.parametrize("overlap, remote", [("off", False), ("on", False), ("off", True)])
 def test_preempted_requests_finish_with_their_text(engines, expected, overlap, remote):
-    engine = engines("head", 3, kv_tokens=160, overlap=overlap)
+    engine = engines("head", 3, kv_tokens=144, overlap=overlap)
     assert texts(run(engine, REQUESTS, engines("head", 3) if remote else None)) == expected
     assert engine.counters.preemptions > 0
 
