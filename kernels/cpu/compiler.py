@@ -61,10 +61,11 @@ def cache_folder(module: str) -> Path:
     waiting = [Path(str(sys.modules[module].__file__)), PACKAGE / "interface.py", Path(processor.__file__)]
     while waiting:
         path = waiting.pop()
-        if path.name not in sources and path.is_file():
-            sources[path.name] = path.read_bytes()
-            imported = re.findall(r"from twostroke\.kernels\.([\w.]+) import", sources[path.name].decode())
-            waiting += [PACKAGE / f"{name.replace('.', '/')}.py" for name in imported]
+        name = f"{path.parent.name}/{path.name}"
+        if name not in sources and path.is_file():
+            sources[name] = path.read_bytes()
+            imported = re.findall(r"from twostroke\.kernels\.([\w.]+) import", sources[name].decode())
+            waiting += [PACKAGE / f"{dotted.replace('.', '/')}.py" for dotted in imported]
     digest = hashlib.sha256(repr([processor.NAME, sorted(processor.FEATURES), sorted(sources.items())]).encode())
     folder = cache_root() / digest.hexdigest()[:16]
     folder.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from twostroke.kernels.cpu import compiler, recall
 from twostroke.kernels.cpu.processor import FEATURES, quota_cores
 
 HERE = Path(__file__).parent
@@ -63,6 +64,15 @@ def test_with_avx2_alone():
 def test_compiles_to_neon_for_arm():
     assembly = run_python(["-c", ARM_BUILD], NUMBA_CPU_NAME="haswell")
     assert sum("fmla" in line and ".4s" in line for line in assembly.splitlines()) > 100
+
+
+@pytest.mark.parametrize("edited", ["recall.py", "cpu/recall.py", "cpu/vector.py"])
+def test_compiled_code_is_keyed_by_all_its_source_even_files_of_one_name(edited, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "cache_root", lambda: tmp_path)
+    folder_of, read = compiler.cache_folder.__wrapped__, Path.read_bytes
+    before = folder_of(recall.__name__)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"kernels/{edited}"))
+    assert folder_of(recall.__name__) != before
 
 
 @pytest.mark.parametrize(
