@@ -32,10 +32,11 @@ Refine = NamedTuple("Refine", [*Linear.__annotations__.items(), ("errors", Any)]
 def strip_errors(weight: Tensor) -> Tensor:
     """For each strip, the most that int8 can move a logit, for an input of length 1 (by Cauchy-Schwarz)."""
     errors = []
-    for part in pad(weight, (0, -weight.shape[1] % BLOCK)).split(QUANTIZED_AT_ONCE):
+    for rows in weight.split(QUANTIZED_AT_ONCE):
+        part = pad(rows.float(), (0, -rows.shape[1] % BLOCK))
         values, scales = quantize(part)
-        lost = (part.float() - values * scales.repeat_interleave(BLOCK, dim=1)).norm(dim=1)
-        errors.append(lost + (part.float().norm(dim=1) + lost) * (INPUT_ERROR + SUM_ERROR * part.shape[1]))
+        lost = (part - values * scales.repeat_interleave(BLOCK, dim=1)).norm(dim=1)
+        errors.append(lost + (part.norm(dim=1) + lost) * (INPUT_ERROR + SUM_ERROR * part.shape[1]))
     return MARGIN * pad(torch.cat(errors), (0, -len(weight) % STRIP)).view(-1, STRIP).amax(1)
 
 
