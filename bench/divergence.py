@@ -6,7 +6,6 @@ gives its distribution for each of their tokens.
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,16 +14,16 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-import typer
 from torch import Tensor
 from typer import Option
 
 from twostroke.bench import workloads
 from twostroke.bench.options import Options
-from twostroke.bench.peers_servers import LLAMA, gguf_file, llama_script
+from twostroke.bench.peers_servers import LLAMA, check_environment, gguf_file, llama_script
 from twostroke.bench.report import print_table
+from twostroke.bench.script import run_script
 from twostroke.cluster.checkpoint import Checkpoint
-from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
+from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.engine.engine import Engine
@@ -103,8 +102,8 @@ def main(
     work_dir: Annotated[Path, Option(help="Keeps the converted weights.")] = Path("build/peers"),
 ) -> None:
     """Measure the KL divergence of each precision from the unrounded model."""
-    if llama_env and not (llama_env / "bin/python").exists():
-        raise UserError("--llama-env must name a virtual environment; docs/bench.md says how to make it")
+    if llama_env:
+        check_environment(llama_env, "--llama-env")
     checkpoint = Checkpoint.open(model)
     length = min(LONGEST_PROMPT + output_len, checkpoint.context_length)
     settings = Settings(model=model, device="cpu", draft="none", max_model_len=length, step_tokens=length)
@@ -128,8 +127,4 @@ def main(
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except UserError as error:
-        print(f"divergence: {error}", file=sys.stderr)
-        sys.exit(USER_ERROR_STATUS)
+    run_script("divergence", main)

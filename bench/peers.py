@@ -21,10 +21,11 @@ from typer import Option
 
 from twostroke.bench import peers_report, peers_rows
 from twostroke.bench.peers_report import Run
-from twostroke.bench.peers_servers import LLAMA, NAMES, OURS, VLLM, Server, Setup, started
+from twostroke.bench.peers_servers import LLAMA, NAMES, OURS, VLLM, Server, Setup, check_environment, started
+from twostroke.bench.script import run_script
 from twostroke.cluster import files, values
 from twostroke.cluster.checkpoint import Checkpoint
-from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
+from twostroke.cluster.errors import UserError
 
 VERSION = 1
 ISOLATED = "TWOSTROKE_PEERS_ISOLATED"
@@ -160,8 +161,8 @@ def _choose_servers(given: str | None, llama_env: Path | None, vllm_env: Path | 
     installed = [*OURS, *(LLAMA if llama_env else ()), *(VLLM[:1] if vllm_env else ())]
     names = _choose(given, NAMES, "--servers") if given else installed
     for peers, environment, flag in ((LLAMA, llama_env, "--llama-env"), (VLLM, vllm_env, "--vllm-env")):
-        if set(names) & set(peers) and not (environment and (environment / "bin/python").exists()):
-            raise UserError(f"{flag} must name a virtual environment; docs/bench.md says how to make it")
+        if set(names) & set(peers):
+            check_environment(environment, flag)
     return names
 
 
@@ -208,8 +209,4 @@ def _save(run: Run, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except UserError as error:
-        print(f"bench-peers: {error}", file=sys.stderr)
-        sys.exit(USER_ERROR_STATUS)
+    run_script("bench-peers", main)

@@ -117,6 +117,11 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
     )
 
 
+def check_environment(environment: Path | None, flag: str) -> None:
+    if not (environment and (environment / "bin/python").exists()):
+        raise UserError(f"{flag} must name a virtual environment; docs/bench.md says how to make it")
+
+
 def vllm_dtype() -> str:
     """Without the instructions for it, torch emulates bfloat16, and vLLM is several times faster in float32."""
     from twostroke.kernels.cpu.processor import HAS_BF16_DOT, IS_X86  # imports torch, which takes seconds
