@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
-FOLDERS := bench cli cluster decode deploy distill engine prefill router
+FOLDERS := bench checkpoint cli cluster decode deploy detokenizer distill engine golden prefill router text
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
@@ -32,10 +32,10 @@ format: $(VENV)/.installed-test ## Format the code
 	$(BIN)/ruff format .
 
 chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
-	$(BIN)/python -m tests.chaos.run --faults 100 $(ARGS)
+	$(BIN)/python -m tests.e2e.chaos --faults 100 $(ARGS)
 
 fuzz-api: $(VENV)/.installed-test ## Fuzz the HTTP API from its OpenAPI description, at length
-	$(BIN)/python -m pytest -q -s -m long tests/text/test_openapi.py $(ARGS)
+	$(BIN)/python -m pytest -q -s -m long tests/router/test_openapi.py $(ARGS)
 
 # The harness gets an environment of its own, which sees this one's torch.
 test-lm-eval: $(VENV)/.installed-test ## Compare lm-evaluation-harness's scores with those from transformers
@@ -43,15 +43,15 @@ test-lm-eval: $(VENV)/.installed-test ## Compare lm-evaluation-harness's scores 
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo build/lm-eval/lib/*/site-packages)/twostroke.pth"
 	build/lm-eval/bin/python -m pip install 'lm-eval[api,hf]'
-	$(BIN)/python -m tests.text.lm_eval_check build/lm-eval/bin/python $(MODEL)
+	$(BIN)/python -m tests.e2e.lm_eval_check build/lm-eval/bin/python $(MODEL)
 
 test-ray: $(VENV)/.installed-test ## Run `ray up` on hosts made of network namespaces (root, Debian)
 	scripts/apt-install.sh iproute2 openssh-client openssh-server rsync
-	tests/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/hosts/test_ray.py $(ARGS)
+	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/e2e/hosts/test_ray.py $(ARGS)
 
 test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network namespaces (root, Debian)
 	scripts/apt-install.sh iproute2 munge slurm-wlm
-	tests/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/hosts/test_slurm.py $(ARGS)
+	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/e2e/hosts/test_slurm.py $(ARGS)
 
 # These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs torch, triton and pytest.
 test-gpu: tree ## Test the kernels and the engine on a GPU

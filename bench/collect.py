@@ -3,14 +3,14 @@
 import dataclasses
 from pathlib import Path
 
-from twostroke.bench import report, workloads
-from twostroke.bench.measure import Result, measure
-from twostroke.bench.options import Options
+from twostroke.bench.load import report, workloads
+from twostroke.bench.load.measure import Result, measure
+from twostroke.bench.load.options import Options
 from twostroke.bench.serving import serving
-from twostroke.cluster import golden
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.golden_row import Row, model_key
 from twostroke.cluster.settings import Settings
+from twostroke.golden import lookup as golden
+from twostroke.golden.row import Row, model_key
 
 
 def collect(settings: Settings, options: Options, max_length: int) -> Row:

@@ -17,22 +17,22 @@ import torch
 from torch import Tensor
 from typer import Option
 
-from twostroke.bench import workloads
-from twostroke.bench.options import Options
-from twostroke.bench.peers_servers import LLAMA, check_environment, gguf_file, llama_script
-from twostroke.bench.report import print_table
+from twostroke.bench.load import workloads
+from twostroke.bench.load.options import Options
+from twostroke.bench.load.report import print_table
+from twostroke.bench.peers.servers import LLAMA, check_environment, gguf_file, llama_script
 from twostroke.bench.script import run_script
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.engine.engine import Engine
-from twostroke.engine.loading import load_runner
+from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.engine.offline import generate
-from twostroke.engine.plan import Entry, Plan
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.plan import Plan, PlanEntry
+from twostroke.engine.runner.runner import Runner
 from twostroke.engine.scheduler import pages_for
-from twostroke.router.chat.encoding import PromptEncoder
+from twostroke.router.api.chat.encoding import PromptEncoder
 
 REFERENCE = {"activations": "float32", "kv_dtype": "float32"}
 ARMS: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ def answer_logits(runner: Runner, text: Text) -> Tensor:
     inputs, found = text.tokens[:-1], []
     runner.open(0, inputs, SamplingParams())
     runner.map_pages(0, 0, range(1, pages_for(len(inputs)) + 1))
-    entry = Entry(0, len(inputs), sample=False, scored=len(text.tokens) - text.prompt_length)
+    entry = PlanEntry(0, len(inputs), sample=False, scored=len(text.tokens) - text.prompt_length)
     runner.step(Plan([entry], before_sampling=lambda logits: found.append(logits.values.clone())))()
     return found[0]
 
@@ -80,7 +80,7 @@ def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len
 def llama_logits(environment: Path, gguf: Path, texts: Sequence[Text]) -> Iterator[Tensor]:
     with tempfile.TemporaryDirectory() as folder:
         listed = json.dumps([[text.tokens, text.prompt_length] for text in texts])
-        command = [*llama_script(environment, "peers_llama_logits.py"), str(gguf), folder]
+        command = [*llama_script(environment, "llama_logits.py"), str(gguf), folder]
         done = subprocess.run(command, input=listed, capture_output=True, text=True)
         if done.returncode:
             raise UserError(f"llama.cpp failed: {done.stderr.strip()[-300:]}")

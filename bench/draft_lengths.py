@@ -15,10 +15,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twostroke.bench.measure import measure
-from twostroke.bench.options import Options
+from twostroke.bench.load.measure import measure
+from twostroke.bench.load.options import Options
 from twostroke.bench.serving import serving
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 
@@ -84,10 +84,10 @@ def write_useless_head(settings: Settings, folder: Path) -> None:
     import torch
     from safetensors.torch import load_file, save_file
 
-    from twostroke.engine.blueprint import read_blueprint
+    from twostroke.engine.loader.model_config import read_model_config
 
     checkpoint = Checkpoint.open(settings.model)
-    head = read_blueprint(settings, checkpoint).draft
+    head = read_model_config(settings, checkpoint).draft
     if head is None or head.folder == checkpoint.folder:
         raise UserError("this benchmark needs a draft head in a folder of its own: see --draft")
     shutil.copyfile(head.folder / "config.json", folder / "config.json")

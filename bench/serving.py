@@ -7,8 +7,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from twostroke.cluster.config import FIELDS, changed_values
 from twostroke.cluster.settings import Settings
+from twostroke.deploy.config import FIELDS, changed_values
 from twostroke.deploy.launch import make_cluster
 
 

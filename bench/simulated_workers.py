@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import zmq
 
 from twostroke.cluster import messages as m
+from twostroke.cluster.network import Network, Socket, send
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.sockets import Network, Socket, send
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class SimulatedWorker:
                         del self._running[request]
                 case m.Ping(serial):
                     held = [m.Held(name, run.job.attempt, run.position) for name, run in self._running.items()]
-                    send(self.socket, [m.Holdings(serial, held)])
+                    send(self.socket, [m.Inventory(serial, held)])
 
     def step(self) -> None:
         """One token for each request."""
@@ -48,7 +48,7 @@ class SimulatedWorker:
         for index, run in enumerate(list(self._running.values())):
             job, token = run.job, self._tokens[(run.position + 97 * index) % len(self._tokens)]
             last = run.position + 1 >= job.params.max_tokens
-            tokens = m.Tokens(job.request, job.attempt, run.position, [token], "length" if last else None)
+            tokens = m.Output(job.request, job.attempt, run.position, [token], "length" if last else None)
             batches.setdefault(job.detokenizer, []).append(tokens)
             run.position += 1
             if last:

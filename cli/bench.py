@@ -43,9 +43,9 @@ def bench(
     import dataclasses
     import json
 
-    from twostroke.bench import report
-    from twostroke.bench.measure import measure
-    from twostroke.bench.options import Options, parse_options
+    from twostroke.bench.load import report
+    from twostroke.bench.load.measure import measure
+    from twostroke.bench.load.options import Options, parse_options
     from twostroke.cluster import files
     from twostroke.cluster.errors import UserError
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from twostroke.bench.sse import EventParser
+from twostroke.bench.load.sse import EventParser
 from twostroke.cluster.errors import UserError
 
 Json = dict[str, Any]

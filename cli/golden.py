@@ -22,9 +22,9 @@ def show(
     as_yaml: Annotated[bool, Option("--yaml", help="Print the rows as a table file, with their sources.")] = False,
 ) -> None:
     """Print the acceptance length of each model, draft and thinking mode at each draft length K."""
-    from twostroke.bench.report import figure, print_table
-    from twostroke.cluster import golden_file
-    from twostroke.cluster.golden_row import list_cells, model_key, on_off
+    from twostroke.bench.load.report import figure, print_table
+    from twostroke.golden import table as golden_file
+    from twostroke.golden.row import list_cells, model_key, on_off
 
     everything = golden_file.load_rows(table)
     rows = [row for row in everything if model_key(model or "") in model_key(row.model)]
@@ -73,9 +73,9 @@ def collect(
 ) -> None:
     """Start a cluster and measure its acceptance length at each draft length, with real acceptance."""
     from twostroke.bench.collect import collect as measure_row
-    from twostroke.bench.options import parse_options
-    from twostroke.cluster import golden_file
-    from twostroke.cluster.config import load_settings
+    from twostroke.bench.load.options import parse_options
+    from twostroke.deploy.config import load_settings
+    from twostroke.golden import table as golden_file
 
     row_flags = {"thinking": thinking, "golden_model": golden_model, "golden_draft": golden_draft}
     settings = load_settings(config, {"model": model, "draft": draft, **row_flags})
@@ -94,7 +94,8 @@ def check(
     table: _Table = None,
 ) -> None:
     """Validate golden tables, or check that a config's cells exist. No model is loaded."""
-    from twostroke.cluster import files, golden_file
+    from twostroke.cluster import files
+    from twostroke.golden import table as golden_file
 
     for path in paths or [Path(table or golden_file.SHIPPED_TABLE)]:
         if path.is_dir() or golden_file.looks_like_table(files.read_yaml(path)):
@@ -105,8 +106,8 @@ def check(
 
 
 def _check_config(path: Path, flags: dict[str, Any]) -> str:
-    from twostroke.cluster import golden
-    from twostroke.cluster.config import load_settings
+    from twostroke.deploy.config import load_settings
+    from twostroke.golden import lookup as golden
 
     settings = load_settings(path, flags)
     if not settings.model and not settings.golden_model and not settings.synthetic:

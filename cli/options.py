@@ -7,8 +7,8 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from twostroke.cluster.config import FIELDS, load_settings
 from twostroke.cluster.settings import Settings, choices_of, flag_name
+from twostroke.deploy.config import FIELDS, load_settings
 
 _MODEL = Annotated[str | None, typer.Argument(metavar="MODEL", help=FIELDS["model"].metadata["help"])]
 _CONFIG = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings. Flags override it.")]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from twostroke.cluster.config import settings_from_mapping
+from twostroke.deploy.config import settings_from_mapping
 from twostroke.deploy.launch import require_ray
 
 
@@ -18,7 +18,7 @@ def scale(
     changes = {role: count for role, count in (("prefill", prefill), ("decode", decode)) if count is not None}
     settings_from_mapping(changes)  # checks the range
     require_ray()
-    from twostroke.deploy.ray_actors import change_scale
+    from twostroke.deploy.ray.actors import change_scale
 
     found, counts = change_scale(ray, url, changes)
     print(f"{found}: {counts['prefill']} prefill and {counts['decode']} decode workers")

@@ -8,9 +8,9 @@ import shlex
 import signal
 import time
 
-from twostroke.cluster.config import ENVIRONMENT
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.cluster import Cluster
+from twostroke.deploy.config import ENVIRONMENT
 from twostroke.deploy.launch import make_cluster
 from twostroke.deploy.role import configure_logging
 

@@ -16,9 +16,11 @@ def sweep(
     fresh: Annotated[bool, Option("--fresh", help="Measure again what the folder already holds.")] = False,
 ) -> None:
     """Measure several configurations at several concurrencies, and draw their Pareto front. It resumes."""
-    from twostroke.bench import pareto, report, sweep_file
+    from twostroke.bench.load import report
     from twostroke.bench.serving import public_values
-    from twostroke.bench.sweep import plan, run
+    from twostroke.bench.sweep import file as sweep_file
+    from twostroke.bench.sweep import pareto
+    from twostroke.bench.sweep.run import plan, run
     from twostroke.cluster import files
 
     described = sweep_file.read_sweep(file)

@@ -16,24 +16,23 @@ import zmq
 
 from twostroke.cluster import status
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.membership import beat_seconds
 from twostroke.cluster.messages import (
     PROTOCOL,
     Dismissed,
     Fingerprint,
-    Holdings,
+    Heartbeat,
+    Inventory,
     Join,
     Leaving,
     Message,
+    Output,
     Ping,
-    Pulse,
     Refused,
     Rejoin,
     Role,
-    Tokens,
 )
+from twostroke.cluster.network import Network, Socket, send
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.sockets import Network, Socket, send
 from twostroke.cluster.work import Work
 
 log = logging.getLogger(__name__)
@@ -42,6 +41,11 @@ STATS_SECONDS = 0.2
 RETRY_SECONDS = 0.05  # between looks for a router that is not connected
 STALL_SECONDS = 300.0  # a single step that takes this long has hung
 ANSWER_SECONDS = 1.0  # how long a member that is leaving and holds nothing waits for the router
+
+
+def beat_seconds(settings: Settings) -> float:
+    """The time between pings, and between heartbeats."""
+    return min(1.0, settings.heartbeat_timeout / 5)
 
 
 class MemberLoop:
@@ -77,7 +81,7 @@ class MemberLoop:
     def to_router(self, message: Message) -> None:
         self._for_router.append(message)
 
-    def to_detokenizer(self, address: str, tokens: Tokens) -> None:
+    def to_detokenizer(self, address: str, tokens: Output) -> None:
         self._for_detokenizers[address].append(tokens)
 
     def wake(self) -> None:
@@ -100,12 +104,12 @@ class MemberLoop:
         self._turned_at = self._started_at = time.monotonic()
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of some stream
         sys.setswitchinterval(0.001)  # a link's thread needs the GIL several times for each hand-off
-        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+        threading.Thread(target=self._heartbeat, name="heartbeat", daemon=True).start()
         while not self._may_exit(work):
             self._keep_in_touch(join)
-            if (patience := work.patience()) is None:
-                patience = max(self._join_due - time.monotonic(), 0.001)
-            for source, _ in poller.poll(int(1000 * min(patience, self._beat))):
+            if (timeout := work.timeout()) is None:
+                timeout = max(self._join_due - time.monotonic(), 0.001)
+            for source, _ in poller.poll(int(1000 * min(timeout, self._beat))):
                 if isinstance(source, int):
                     self._wake_reader.recv(4096)
                 else:
@@ -120,7 +124,7 @@ class MemberLoop:
 
     def _handle(self, work: Work, message: Message, from_router: bool) -> None:
         if not from_router:
-            if isinstance(message, Tokens):
+            if isinstance(message, Output):
                 work.handle(message)
             return
         match message:
@@ -146,7 +150,7 @@ class MemberLoop:
             if lost := self._detokenizers.pop(address, None):
                 lost.close()
         work.handle(ping)
-        self.to_router(Holdings(ping.serial, work.held()))
+        self.to_router(Inventory(ping.serial, work.held()))
 
     def _keep_in_touch(self, join: Join) -> None:
         now = time.monotonic()
@@ -167,7 +171,7 @@ class MemberLoop:
     def _report(self, work: Work) -> None:
         """Send the counters; at once if a request ended, so that they are in /metrics before its answer is out."""
         count, self._held_count = self._held_count, work.held_count()
-        resting = work.patience() is None and (count != self._held_count or not count)
+        resting = work.timeout() is None and (count != self._held_count or not count)
         if self._turned_at >= self._stats_due or self._held_count < count or resting:
             self._stats_due = self._turned_at + STATS_SECONDS
             stats = work.stats()
@@ -202,14 +206,14 @@ class MemberLoop:
         unneeded = router_is_gone or (waited > ANSWER_SECONDS and not work.held_count())
         return self._dismissed or unneeded or waited > self._settings.drain_timeout
 
-    def _pulse(self) -> None:
-        pulse = self.network.socket(zmq.DEALER)
-        pulse.immediate = True  # a pulse that can't leave now is worthless later
-        self.network.connect(pulse, self._router_address)
+    def _heartbeat(self) -> None:
+        heartbeat = self.network.socket(zmq.DEALER)
+        heartbeat.immediate = True  # a heartbeat that can't leave now is worthless later
+        self.network.connect(heartbeat, self._router_address)
         busy, turned_at = 0.0, self._turned_at
         while busy < STALL_SECONDS:
-            send(pulse, [Pulse(self.id, int(busy))])
-            status.report("pulse")
+            send(heartbeat, [Heartbeat(self.id, int(busy))])
+            status.report("heartbeat")
             time.sleep(self._beat)
             # Counted in beats, so that time spent stopped or suspended is no stall.
             busy, turned_at = busy + self._beat if turned_at == self._turned_at else 0.0, self._turned_at

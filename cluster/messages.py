@@ -2,10 +2,10 @@
 
 A request's way: the router sends `Open` to a detokenizer and `Admit` to a decode worker, which answers `Reserved`.
 The router then sends `Prefill` to a prefill worker, which announces `Pages` on the KV link until the decode worker
-says `Decoding`. Both workers send `Tokens` to the detokenizer, and it sends `Text` to the router.
+says `Decoding`. Both workers send `Output` to the detokenizer, and it sends `Output` to the router.
 
 Any message may be lost, late or repeated. Each names its `(request, attempt)`, and tokens their position, so the
-receiver drops what is stale; `Ping` and `Holdings` find what went missing.
+receiver drops what is stale; `Ping` and `Inventory` find what went missing.
 """
 
 import math
@@ -14,7 +14,7 @@ from typing import Literal
 
 from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Role = Literal["prefill", "decode", "detokenizer"]
 Finish = Literal["stop", "length"]
@@ -41,7 +41,7 @@ class Job:
     output: list[int]  # of earlier attempts
     params: SamplingParams
     arrival: float  # of the first attempt, on the router's clock: the oldest request is preempted last
-    detokenizer: str  # the address that takes its `Tokens`
+    detokenizer: str  # the address that takes its `Output`
 
 
 # From the router, to any member
@@ -49,7 +49,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Ping:
-    """The receiver is a member. It answers with `Holdings`, once every earlier message has been handled."""
+    """The receiver is a member. It answers with `Inventory`, once every earlier message has been handled."""
 
     serial: int
     gone: tuple[str, ...] = ()  # the addresses of members lately lost, so that links to them are given up
@@ -144,9 +144,12 @@ class Open:
     params: SamplingParams
 
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    """One step's tokens of one request."""
+@dataclass(slots=True)
+class Output:
+    """One step's tokens of one request, already cut at a stop token (which is included) or at the request's end.
+
+    The engine makes it. The detokenizer cuts it at a stop string, adds the text, and sends it on to the router.
+    """
 
     request: str
     attempt: int
@@ -158,27 +161,11 @@ class Tokens:
     logprobs: list[TokenLogprobs] | None = None  # one for each token
     prompt_logprobs: list[TokenLogprobs] | None = None  # with position 0 only, for prompt[1:]
     cached_tokens: int = 0  # with position 0: prompt tokens that a prefix cache supplied
+    text: str = ""  # the characters that are now safe to send
+    stop: str | None = None  # the stop string that ended it
 
 
 # To the router
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    """`Tokens`, in order and cut at a stop string, with the characters that are now safe to send."""
-
-    request: str
-    attempt: int
-    position: int
-    tokens: list[int]  # present even while their text is held back
-    text: str
-    finish: Finish | None = None
-    stop: str | None = None  # the stop string that ended it
-    drafted: int = 0
-    accepted: int = 0
-    logprobs: list[TokenLogprobs] | None = None
-    prompt_logprobs: list[TokenLogprobs] | None = None
-    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +191,7 @@ class Join:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class Heartbeat:
     """The process runs. A thread sends it, so that a long step is not taken for death."""
 
     member: str
@@ -220,7 +207,7 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
-class Holdings:
+class Inventory:
     serial: int  # of the `Ping`
     held: list[Held]
 
@@ -278,6 +265,6 @@ class Leaving:
 ToMember = Ping | Rejoin | Refused | Dismissed | Cancel
 ToDecode = Admit | PrefillHere
 OnLink = Pages | Rendezvous
-ToDetokenizer = Open | Tokens
-ToRouter = Text | Join | Pulse | Holdings | Stats | Reserved | Decoding | Dropped | Failed | Leaving
+ToDetokenizer = Open | Output
+ToRouter = Output | Join | Heartbeat | Inventory | Stats | Reserved | Decoding | Dropped | Failed | Leaving
 Message = ToMember | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter

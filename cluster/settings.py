@@ -7,8 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from twostroke.cluster.draft_schedule import DraftSchedule, parse_draft_length
 from twostroke.cluster.errors import UserError
-
-PAGE_TOKENS = 16
+from twostroke.cluster.pages import PAGE_TOKENS
 
 MODEL, HTTP, WORKERS, ENGINE, DRAFTS, NETWORK, OPERATION = (
     "Model", "HTTP API", "Workers", "Engine", "Drafts", "Cluster network", "Operation",

@@ -5,7 +5,7 @@ import json
 import os
 from typing import Literal
 
-Event = Literal["bound", "ready", "pulse", "failed"]
+Event = Literal["bound", "ready", "heartbeat", "failed"]
 
 _pipe: int | None = None
 
@@ -22,7 +22,7 @@ def report(event: Event, **fields: str) -> None:
 
     bound:  the router's sockets are open; carries `url` and `router`
     ready:  the role has joined, or joined again
-    pulse:  sent about every second; a ready role that falls silent is frozen, and gets replaced
+    heartbeat:  sent about every second; a ready role that falls silent is frozen, and gets replaced
     failed: carries the `message` of a UserError
     """
     if _pipe is not None:

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from twostroke.cluster.messages import Held, Message, Stats, Tokens
+from twostroke.cluster.messages import Held, Message, Output, Stats
 
 
 class Outbox(Protocol):
     def to_router(self, message: Message) -> None: ...
 
-    def to_detokenizer(self, address: str, tokens: Tokens) -> None: ...
+    def to_detokenizer(self, address: str, tokens: Output) -> None: ...
 
 
 class Work(Protocol):
@@ -18,7 +18,7 @@ class Work(Protocol):
     def step(self) -> None:
         """Do one round of work, if there is any."""
 
-    def patience(self) -> float | None:
+    def timeout(self) -> float | None:
         """Seconds that may pass before the next `step`; None to wait for a message."""
 
     def held(self) -> list[Held]: ...

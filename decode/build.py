@@ -1,16 +1,16 @@
 """A decode worker's engine: the plain one, with the draft policy that the settings ask for."""
 
-from twostroke.cluster.golden import Golden, resolve
 from twostroke.cluster.settings import Settings
-from twostroke.decode.costs import Costs, Curve
-from twostroke.decode.fixed import FixedLengths
-from twostroke.decode.planner import Planner
-from twostroke.decode.stepwise import StepwisePlanner
+from twostroke.decode.speculation.costs import CostCurve, Costs
+from twostroke.decode.speculation.fixed import FixedLengths
+from twostroke.decode.speculation.planner import Planner
+from twostroke.decode.speculation.stepwise import StepwisePlanner
 from twostroke.engine.build import build_engine, warm_runner
+from twostroke.engine.drafts.policy import DraftPolicy
 from twostroke.engine.engine import Engine
-from twostroke.engine.policy import DraftPolicy
-from twostroke.engine.rehearsal import pads_rows, time_drafting, time_steps
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.runner.warmup import pads_rows, time_drafting, time_steps
+from twostroke.golden.lookup import Golden, resolve
 
 
 def build_decode_engine(settings: Settings, runner: Runner | None = None) -> Engine:
@@ -22,10 +22,12 @@ def build_decode_engine(settings: Settings, runner: Runner | None = None) -> Eng
 
 
 def measure_costs(runner: Runner) -> Costs:
-    step = Curve(time_steps(runner), padded=pads_rows(runner))
+    step = CostCurve(time_steps(runner), padded=pads_rows(runner))
     if runner.draft is None:
-        return Costs(step, Curve({1: 0.0}), Curve({1: 0.0}))
-    return Costs(step, Curve(time_drafting(runner, 0)), Curve(time_drafting(runner, min(runner.limits.drafts - 1, 1))))
+        return Costs(step, CostCurve({1: 0.0}), CostCurve({1: 0.0}))
+    return Costs(
+        step, CostCurve(time_drafting(runner, 0)), CostCurve(time_drafting(runner, min(runner.limits.drafts - 1, 1)))
+    )
 
 
 def _policy(settings: Settings, runner: Runner, golden: Golden, overlap: bool) -> DraftPolicy | None:

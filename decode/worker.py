@@ -1,8 +1,8 @@
 """The decode worker: it reserves pages, takes a prefill worker's KV or computes the prompt itself, and decodes."""
 
 from twostroke.cluster import messages as m
+from twostroke.cluster.kv_transfer.connector import Arrived, Broken, LinkEvent, Parcel
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.transfer import Arrived, Broken, LinkEvent, Parcel
 from twostroke.decode.build import build_decode_engine
 from twostroke.engine import events
 from twostroke.engine.serving import Attempt, EngineWork

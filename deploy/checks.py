@@ -3,10 +3,10 @@
 import errno
 import socket
 
-from twostroke.cluster import golden
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.golden import lookup as golden
 
 
 def check_settings(settings: Settings) -> str:
@@ -32,6 +32,8 @@ def fetch_model(settings: Settings, *, weights: bool) -> None:
     """Download the model once, ahead of the roles, and only after its config has proved fit."""
     Checkpoint.open(settings.model, weights=False).max_model_len(settings.max_model_len)
     if weights:
-        from twostroke.engine.blueprint import read_blueprint  # brings numpy, which `twostroke --help` can do without
+        from twostroke.engine.loader.model_config import (
+            read_model_config,  # brings numpy, which `twostroke --help` can do without
+        )
 
-        read_blueprint(settings, Checkpoint.open(settings.model, weights=settings.load_format != "dummy"))
+        read_model_config(settings, Checkpoint.open(settings.model, weights=settings.load_format != "dummy"))

@@ -18,9 +18,9 @@ from twostroke.cluster import addresses, files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy import checks
-from twostroke.deploy.process import RoleSpec
 from twostroke.deploy.role import with_addresses
-from twostroke.deploy.supervisor import Supervisor
+from twostroke.deploy.supervisor.process import RoleSpec
+from twostroke.deploy.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

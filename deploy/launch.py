@@ -7,7 +7,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.cluster import Cluster
 from twostroke.deploy.local import LocalCluster
-from twostroke.deploy.slurm_cluster import SlurmCluster
+from twostroke.deploy.slurm.cluster import SlurmCluster
 
 
 def require_ray() -> None:
@@ -23,7 +23,7 @@ def make_cluster(settings: Settings) -> Cluster:
         return SlurmCluster(settings)
     if settings.ray:
         require_ray()
-        from twostroke.deploy.ray_cluster import RayCluster
+        from twostroke.deploy.ray.cluster import RayCluster
 
         return RayCluster(settings)
     return LocalCluster(settings)

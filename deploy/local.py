@@ -2,8 +2,8 @@
 
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.cluster import Cluster
-from twostroke.deploy.gpus import place_workers, usable_gpus
 from twostroke.deploy.role import Role
+from twostroke.deploy.supervisor.gpus import place_workers, usable_gpus
 
 
 def worker_names(prefill: int, decode: int) -> list[tuple[Role, str]]:

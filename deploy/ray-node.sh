@@ -31,17 +31,17 @@ install)
     grep -qxF "$line" ~/.bashrc 2>/dev/null || echo "$line" >>~/.bashrc
     ;;
 head)
-    python -P -m twostroke.deploy.ray_up --stop
+    python -P -m twostroke.deploy.ray.up --stop
     start_ray --head --port=6379 --include-dashboard=false --autoscaling-config="$HOME/ray_bootstrap_config.yaml"
     ;;
 worker)
     start_ray --address="$RAY_HEAD_IP:6379"
     ;;
 serve)
-    exec python -P -m twostroke.deploy.ray_up "${@:2}"
+    exec python -P -m twostroke.deploy.ray.up "${@:2}"
     ;;
 stop)
-    exec python -P -m twostroke.deploy.ray_up --stop
+    exec python -P -m twostroke.deploy.ray.up --stop
     ;;
 *)
     echo "usage: ray-node.sh install | head | worker | serve MODEL [flags] | stop" >&2

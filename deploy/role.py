@@ -14,7 +14,7 @@ Role = Literal["router", "detokenizer", "prefill", "decode"]
 DEFAULT_ROUTER_PORT = 8001
 ENTRY_POINTS = {
     "router": "twostroke.router.main",
-    "detokenizer": "twostroke.router.detokenizer_main",
+    "detokenizer": "twostroke.detokenizer.worker",
     "prefill": "twostroke.prefill.worker",
     "decode": "twostroke.decode.worker",
 }

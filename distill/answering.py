@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import jinja2
 import torch
 
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.cluster.settings import PAGE_TOKENS, Settings
+from twostroke.cluster.settings import Settings
 from twostroke.distill.batches import Answer
 from twostroke.distill.options import Options
 from twostroke.distill.progress import progress, say
@@ -19,8 +20,8 @@ from twostroke.distill.recording import RecordingRunner
 from twostroke.distill.storage import AnswerStore
 from twostroke.engine.engine import Engine
 from twostroke.engine.events import Failed, Output, Preempted
-from twostroke.engine.loading import load_runner
-from twostroke.router.chat.encoding import PromptEncoder
+from twostroke.engine.loader.runner_loader import load_runner
+from twostroke.router.api.chat.encoding import PromptEncoder
 
 BLOCK_PROMPTS = 64
 LONGEST_PROMPT = 2048

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from twostroke.checkpoint.hub import Checkpoint, read_json
 from twostroke.cluster import files
-from twostroke.cluster.checkpoint import Checkpoint, read_json
 from twostroke.cluster.errors import UserError
 from twostroke.distill.answering import BLOCK_PROMPTS, Answerer
 from twostroke.distill.batches import Answer
@@ -27,7 +27,7 @@ from twostroke.distill.storage import FORMAT, AnswerStore, read_tensors, stored_
 from twostroke.distill.target import Target
 from twostroke.distill.trainer import Trainer
 from twostroke.engine.drafts.layouts import HEAD_VERSION
-from twostroke.engine.weights import fingerprint
+from twostroke.engine.models.weights import fingerprint
 from twostroke.kernels.cpu.processor import usable_cores
 
 HEADS: dict[Kind, type[Head]] = {Kind.MTP: MtpHead, Kind.EAGLE3: Eagle3Head, Kind.DSPARK: DsparkHead}

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import yaml
 
-from twostroke.cluster.prompt_file import read_prompts
+from twostroke.text.prompt_file import read_prompts
 
 Conversation = list[dict[str, str]]
 

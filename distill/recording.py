@@ -9,9 +9,9 @@ from torch import Tensor
 
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.models.base import Model
-from twostroke.engine.plan import PendingStep, Plan
-from twostroke.engine.runner import Runner
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.workspace import Workspace
+from twostroke.engine.runner.plan import PendingStep, Plan
+from twostroke.engine.runner.runner import Runner
 from twostroke.kernels.interface import Rows
 
 

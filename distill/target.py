@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe, llama
 from twostroke.engine.models.spec import AttentionSpec
-from twostroke.engine.weights import Weights
+from twostroke.engine.models.weights import Weights
 
 
 @dataclass(frozen=True)

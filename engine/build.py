@@ -1,13 +1,14 @@
 """An engine from the settings. `decode/build.py` gives it drafts."""
 
-from twostroke.cluster.checkpoint import Checkpoint
-from twostroke.cluster.settings import PAGE_TOKENS, Settings
+from twostroke.checkpoint.hub import Checkpoint
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.settings import Settings
+from twostroke.engine.drafts.policy import DraftPolicy
 from twostroke.engine.engine import Engine
-from twostroke.engine.grammar import GrammarCompiler
-from twostroke.engine.loading import load_runner
-from twostroke.engine.policy import DraftPolicy
-from twostroke.engine.rehearsal import warm_up
-from twostroke.engine.runner import Runner
+from twostroke.engine.loader.runner_loader import load_runner
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.runner.warmup import warm_up
+from twostroke.engine.sampling.grammar import GrammarCompiler
 
 # A GPU's pool is paid for in advance. A CPU pays for each page as it is first used, so there the cache has a limit.
 CPU_CACHE_BYTES = 256 * 2**20

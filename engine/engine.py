@@ -10,17 +10,17 @@ from collections.abc import Hashable, KeysView, Sequence
 
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.cluster.settings import PAGE_TOKENS
 from twostroke.engine import handoff
+from twostroke.engine.drafts.policy import DraftPolicy
 from twostroke.engine.events import Counters, Event, Gauges, Output, Preempted, Reserved
-from twostroke.engine.grammar import GrammarCompiler
 from twostroke.engine.launch import Flight, launch
-from twostroke.engine.policy import DraftPolicy
 from twostroke.engine.reading import Reader
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.roster import Roster
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.sampling.grammar import GrammarCompiler
 from twostroke.engine.scheduler import Scheduler
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from twostroke.cluster.settings import PAGE_TOKENS
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.engine.events import Handoff
 from twostroke.engine.request import Request
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.runner import Runner
 from twostroke.engine.scheduler import pages_for
 
 PIECE_BYTES = 32 * 2**20  # a long cached prefix goes in pieces, so that the receiver's staging buffer stays small

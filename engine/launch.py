@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import partial
 
-from twostroke.engine.plan import Entry, PendingStep, Plan
-from twostroke.engine.policy import NO_DRAFT, Choice, DraftPolicy
+from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.request import Request
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.plan import PendingStep, Plan, PlanEntry
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.sampling.logits_processor import Shaped, after_sampling, before_sampling
 from twostroke.engine.scheduler import Scheduler
-from twostroke.engine.shaping import Shaped, after_sampling, before_sampling
 
 # On a CPU every further row lengthens the step, so prompts get few of them while streams are waiting on it.
 CPU_PROMPT_ROWS = 64
@@ -20,7 +20,7 @@ class Flight:
 
     result: PendingStep
     decoding: list[Request]
-    choices: list[Choice]
+    choices: list[DraftChoice]
     chunks: list[tuple[Request, int, int]]  # with the chunk's rows, and the position where it ends
     shaped: dict[Request, Shaped]
 
@@ -50,7 +50,7 @@ def launch(scheduler: Scheduler, runner: Runner, policy: DraftPolicy | None, dec
         elif choice.in_step:
             drafting.append(request.slot)
             depth = max(depth, choice.length)
-        entries.append(Entry(request.slot, 1, choice.length, True, choice.forced))
+        entries.append(PlanEntry(request.slot, 1, choice.length, True, choice.forced))
         request.planned += 1 + choice.length
         request.in_flight += 1
         if request.shaper:
@@ -58,7 +58,7 @@ def launch(scheduler: Scheduler, runner: Runner, policy: DraftPolicy | None, dec
     for request, rows in chunks:
         last = scheduler.advance_prefill(request, rows)
         scored = 0 if request.prompt_logprobs is None else rows - last
-        entries.append(Entry(request.slot, rows, 0, last, scored=scored))
+        entries.append(PlanEntry(request.slot, rows, 0, last, scored=scored))
         if request.shaper:
             shaping = True
 

@@ -3,14 +3,14 @@
 import time
 
 from twostroke.engine import handoff
+from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.events import Counters, Output
 from twostroke.engine.launch import Flight
-from twostroke.engine.policy import NO_DRAFT, Choice, DraftPolicy
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.roster import Roster
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.sampling.logits_processor import Shaped
 from twostroke.engine.scheduler import Scheduler
-from twostroke.engine.shaping import Shaped
 
 
 class Reader:
@@ -64,7 +64,7 @@ class Reader:
             if run:
                 self._roster.forget(request)
 
-    def _emit(self, request: Request, choice: Choice, run: list[int], shaped: Shaped | None) -> Output | None:
+    def _emit(self, request: Request, choice: DraftChoice, run: list[int], shaped: Shaped | None) -> Output | None:
         """Report a run of tokens; None if the request failed in its place."""
         request.in_flight -= 1
         position = request.output_length

@@ -12,7 +12,7 @@ from twostroke.engine.events import Finish
 
 if TYPE_CHECKING:
     from twostroke.engine.drafts.lookup import Lookup
-    from twostroke.engine.shaping import Shaper
+    from twostroke.engine.sampling.logits_processor import LogitsProcessor
 
 
 class Phase(Enum):
@@ -45,10 +45,10 @@ class Request:
     in_flight: int = 0  # steps not read yet that emit at least a token
     room: int = 0  # the most drafts that this step can verify for it
 
-    shaper: Shaper | None = None
+    shaper: LogitsProcessor | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # gathered while its prompt is scored
     lookup: Lookup | None = None
-    belief: Any = None  # the draft policy's own
+    acceptance: Any = None  # the draft policy's own
 
     @property
     def output_length(self) -> int:

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 
 from twostroke.engine.events import Event, Failed, Output
-from twostroke.engine.grammar import Grammar, GrammarCompiler, GrammarError
 from twostroke.engine.request import Request
-from twostroke.engine.runner import Runner
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from twostroke.engine.sampling.logits_processor import LogitsProcessor, needs_shaper
 from twostroke.engine.scheduler import Scheduler
-from twostroke.engine.shaping import Shaper, needs_shaper
 
 
 class Roster:
@@ -35,7 +35,7 @@ class Roster:
         self.constrained += params.grammar is not None
         self.stuck = False
         if needs_shaper(params):
-            request.shaper = Shaper(params, request.prompt_length, self._runner.kernels.device)
+            request.shaper = LogitsProcessor(params, request.prompt_length, self._runner.kernels.device)
         if params.grammar is None:
             self._scheduler.enqueue(request)
         elif self._grammars:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Protocol
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.cluster.settings import PAGE_TOKENS
-from twostroke.engine.pages import PagePool, extend_digests
-from twostroke.engine.plan import Limits
+from twostroke.engine.kv_cache.pool import PagePool, extend_digests
 from twostroke.engine.request import Phase, Request
+from twostroke.engine.runner.plan import Limits
 
 SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
 

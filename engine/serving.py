@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from twostroke.cluster import messages as m
-from twostroke.cluster.transfer import LinkEvent, Links
+from twostroke.cluster.kv_transfer.connector import LinkEvent, Links
 from twostroke.cluster.work import Outbox
 from twostroke.engine import events
 from twostroke.engine.engine import Engine
@@ -59,7 +59,7 @@ class EngineWork:
             if attempt := self.find(event.key):  # type: ignore[arg-type]
                 self.on_event(attempt, event)
 
-    def patience(self) -> float | None:
+    def timeout(self) -> float | None:
         if not self.engine.idle:
             return 0.0
         return COMPILE_POLL_SECONDS if self.engine.compiling else None
@@ -120,8 +120,8 @@ def _fields(record: events.Counters | events.Gauges) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
-def _tokens(key: m.Key, output: events.Output) -> m.Tokens:
-    return m.Tokens(
+def _tokens(key: m.Key, output: events.Output) -> m.Output:
+    return m.Output(
         *key,
         output.position,
         output.tokens,

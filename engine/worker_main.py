@@ -7,19 +7,20 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from twostroke.cluster.checkpoint import Checkpoint
-from twostroke.cluster.fingerprint import text_fingerprint
-from twostroke.cluster.link_group import confine_nccl
+from twostroke.checkpoint.fingerprint import text_fingerprint
+from twostroke.checkpoint.hub import Checkpoint
+from twostroke.cluster.kv_transfer.connector import Links
+from twostroke.cluster.kv_transfer.process_group import confine_nccl
 from twostroke.cluster.messages import Fingerprint, Role
-from twostroke.cluster.settings import PAGE_TOKENS, Settings
-from twostroke.cluster.transfer import Links
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.settings import Settings
 from twostroke.cluster.work import Outbox, Work
 from twostroke.engine.engine import Engine
-from twostroke.engine.plan import Identity
+from twostroke.engine.runner.plan import Identity
 
 if TYPE_CHECKING:
     from twostroke.cluster.member import MemberLoop
-    from twostroke.engine.parallel.leader import Leader
+    from twostroke.engine.executor.executor import Leader
 
 
 def run_worker(
@@ -55,7 +56,7 @@ def run_worker(
 
 
 def _open_links(settings: Settings, engine: Engine, loop: "MemberLoop") -> Links:
-    from twostroke.cluster.link import LinkEnd
+    from twostroke.cluster.kv_transfer.link import LinkEnd
 
     if settings.tp > 1:
         return cast("Leader", engine.runner).open_links(settings, loop.network, loop.wake)

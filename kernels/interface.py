@@ -8,16 +8,14 @@ A row's result depends on that row alone, bit for bit (on a GPU, only when asked
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from twostroke.kernels.recall import Recall, add_recall, latest_tokens
-
-PAGE_TOKENS = 16
 
 # Columns of `Slots.fields`. The last three hold the bits of a float32.
 LENGTH, WRITE_FROM, SEED_LOW, SEED_HIGH, TOP_K, TEMPERATURE, TOP_P, MIN_P = range(8)
@@ -49,7 +47,7 @@ class Rows:
     positions: Tensor  # [rows]
     horizons: Tensor  # [rows], the last position that the row sees; `positions` itself when attention is causal
     tokens: Tensor  # [rows]
-    cells: Tensor  # [rows], page * PAGE_TOKENS + offset where the row's KV goes, or -1 for nowhere
+    slot_mapping: Tensor  # [rows], page * PAGE_TOKENS + offset where the row's KV goes, or -1 for nowhere
 
     def __len__(self) -> int:
         return self.slots.shape[0]
@@ -105,6 +103,49 @@ class Proposal:
     token_ids: Tensor  # [columns] int32 ascending, the target's id for each column of the logits
     confidence: Tensor  # [n] float32, out: the choice's softmax probability (at temperature 1 when greedy)
     recalled: Tensor | None = None  # [n, RECALLED] int32 contiguous, the ids of columns before those, from `recall`
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a row picks its experts.
+
+    Scores are the softmax of the router's logits, or their sigmoid. Experts are ranked by score + bias, the lowest
+    index first among equals. They form `groups` equal runs, each ranked by the sum of its best two, and only those in
+    the best `top_groups` can be picked. A pick's weight is its score (without the bias), over the sum of the picked
+    scores if `normalise`, times `scale`.
+    """
+
+    sigmoid: bool
+    bias: Tensor  # [experts] float32
+    groups: int = 1
+    top_groups: int = 1
+    normalise: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class MLAHeads:
+    """One layer's latent attention. A token's KV is `rank` values and one rotated key, shared by every head."""
+
+    queries: int
+    rank: int
+    rotated: int
+    scale: float
+    rope: Tensor  # [positions, rotated] float32, as in `Heads`
+    norm: Norm  # of the `rank` values
+    first_key: int = 0  # as in `Heads`
+
+
+def stacked(matrices: Iterator[Matrix], count: int) -> Matrix:
+    first = next(matrices)
+    data = first.data.new_empty(count, *first.data.shape)
+    scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
+    for index in range(count):
+        matrix = next(matrices) if index else first
+        data[index] = matrix.data
+        if scales is not None and matrix.scales is not None:
+            scales[index] = matrix.scales
+    return replace(first, data=data, scales=scales)
 
 
 class Kernels(ABC):
@@ -179,8 +220,12 @@ class Kernels(ABC):
     # Operations
 
     @abstractmethod
-    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
-        """Fill in the positions (the slot's length + offsets), tokens and cells (-1 below its WRITE_FROM)."""
+    def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
+        """Fill in the positions (the slot's length + offsets), tokens and slot mapping (-1 below its WRITE_FROM).
+
+        Where an entry stands for a run of tokens, only the run's last row is mapped. A page then holds
+        PAGE_TOKENS / tokens_per_entry entries, or one if the run is longer. `tokens_per_entry` is a power of two.
+        """
 
     @abstractmethod
     def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
@@ -188,7 +233,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def scatter(self, source: Tensor, index: Tensor, table: Tensor) -> None:
-        """table[index[i]] = source[i]."""
+        """table[index[i]] = source[i], unless that index is negative."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
@@ -255,4 +300,51 @@ class Kernels(ABC):
 
         runs:    [requests, RUN_COLUMNS]
         emitted: [requests, 2 + most drafts]  out: how many new tokens there are, then those tokens
+        """
+
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+        """Pack `count` weights of one shape, one at a time. Its data and scales have one more dimension, in front."""
+        return stacked((self.matrix(weight, gated=gated, int8=int8) for weight in weights), count)
+
+    @abstractmethod
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        """Like `cache`, with rank + rotated values for each token."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+        """Pick each row's experts, best first.
+
+        logits:  [rows, experts] float32
+        picks:   [rows, k] int32, out
+        weights: [rows, k] float32, out
+        """
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+        """Part j of out[r] is part j of x[r] times matrix picks[r, j]; without picks, times matrix j.
+
+        x:     [rows, k * inputs], or [rows, inputs] when every part has the same input
+        picks: [rows, k] int32, distinct within a row
+        out:   [rows, k * outputs]
+        """
+
+    @abstractmethod
+    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
+        """out[r] = the sum over j, in order, of weights[r, j] * part j of parts[r]; or out += that."""
+
+    @abstractmethod
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        """Rotate `rotary` in place; normalise the front of `kv`, rotate its rest, and store both in the rows' cells.
+
+        kv:     [rows, rank + rotated], undefined afterwards
+        rotary: [rows, queries * rotated], the part of the queries that carries position
+        """
+
+    @abstractmethod
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    ) -> None:
+        """Attend with scores (absorbed . latent + rotary . key) * scale; the values are the latents.
+
+        absorbed, out: [rows, queries * rank]
         """

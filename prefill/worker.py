@@ -1,8 +1,8 @@
 """The prefill worker: it computes prompts, emits each one's first token, and hands its pages to a decode worker."""
 
 from twostroke.cluster import messages as m
+from twostroke.cluster.kv_transfer.connector import Broken, Delivered, LinkEvent, Parcel
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.transfer import Broken, Delivered, LinkEvent, Parcel
 from twostroke.engine import events
 from twostroke.engine.build import build_engine
 from twostroke.engine.serving import Attempt, EngineWork

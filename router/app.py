@@ -13,18 +13,18 @@ from starlette.types import ASGIApp
 from twostroke.router.api import openapi
 from twostroke.router.api.access import RequireKey
 from twostroke.router.api.answer import Json
-from twostroke.router.api.anthropic_messages import MessagesAnswer, count_tokens
-from twostroke.router.api.anthropic_request import CountTokensRequest, MessagesRequest
-from twostroke.router.api.chat_completions import ChatAnswer
-from twostroke.router.api.completions import CompletionAnswer
+from twostroke.router.api.anthropic.messages import MessagesAnswer, count_tokens
+from twostroke.router.api.anthropic.schemas import CountTokensRequest, MessagesRequest
 from twostroke.router.api.errors import ApiError, error_response
 from twostroke.router.api.intake import Intake, Route
-from twostroke.router.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from twostroke.router.api.openai.chat_completions import ChatAnswer
+from twostroke.router.api.openai.completions import CompletionAnswer
+from twostroke.router.api.openai.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from twostroke.router.api.openai.tokenize import detokenize, tokenize
 from twostroke.router.api.served_model import ServedModel
-from twostroke.router.api.tokens import detokenize, tokenize
-from twostroke.router.dispatcher import Dispatcher
+from twostroke.router.core.dispatcher import Dispatcher
+from twostroke.router.core.stream import DispatchError
 from twostroke.router.page import page_response
-from twostroke.router.stream import DispatchError
 
 POST_ROUTES = (
     Route("/v1/chat/completions", "Answer a conversation", "chatcmpl-", ChatRequest, ChatAnswer),

@@ -18,7 +18,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
-from twostroke.router.dispatcher import Dispatcher
+from twostroke.router.core.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
 

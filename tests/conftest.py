@@ -1,5 +1,6 @@
 """Fixtures for every area. They import lazily, so that the kernel and engine tests need no server packages."""
 
+import functools
 import os
 
 import pytest
@@ -9,7 +10,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.tiny import write_model
+    from tests.support.tiny import write_model
 
     folder = tmp_path_factory.mktemp("tiny-model")
     write_model(folder)
@@ -19,7 +20,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_head(tmp_path_factory, tiny_model):
     """An MTP head whose guesses `tiny_model` accepts some of the time."""
-    from tests.tiny import write_head
+    from tests.support.tiny import write_head
 
     folder = tmp_path_factory.mktemp("tiny-head")
     write_head(folder, tiny_model)
@@ -29,7 +30,93 @@ def tiny_head(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="session")
 def cluster(tiny_model, tiny_head):
     """One prefill and one decode worker, drafts on. Every test shares it: kill nothing in it."""
-    from tests.clusters import start_cluster
+    from tests.support.clusters import start_cluster
 
     with start_cluster(tiny_model, draft=tiny_head, draft_length=3, served_model_name="tiny") as running:
         yield running
+
+
+# Reads tools and thinking as Qwen3's does.
+THINKING_TEMPLATE = """\
+{% if tools %}<|im_start|>tools
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}<|im_end|>
+{% endif %}
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content -}}
+{% for call in message.tool_calls %}
+<tool_call>{{ call.function.name }} {{ call.function.arguments | tojson }}</tool_call>
+{%- endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is true %}<think>
+{% elif enable_thinking is false %}<think></think>
+{% endif %}{% endif %}"""
+
+
+@pytest.fixture(scope="session")
+def byte_level(tmp_path_factory):
+    from tests.support.toy_tokenizers import write_byte_level
+
+    return write_byte_level(tmp_path_factory.mktemp("byte-level"))
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    from tests.support.toy_tokenizers import write_sentencepiece
+
+    return write_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
+def thinking_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "thinking.jinja"
+    path.write_text(THINKING_TEMPLATE)
+    return path
+
+
+@pytest.fixture(scope="module")
+def scripted(byte_level, thinking_template):
+    from tests.support.scripted import scripted_router
+
+    with scripted_router(byte_level, chat_template=str(thinking_template)) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def client(cluster):
+    with cluster.client() as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def engines(tmp_path_factory):
+    from tests.support.engines import Engines
+    from tests.support.tiny import write_head, write_model
+
+    folder = tmp_path_factory.mktemp("engine")
+    model = write_model(folder / "model")
+    heads = {"head": write_head(folder / "head", model), "useless": write_head(folder / "useless", model, useless=True)}
+    return Engines(model, heads)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(name) gives the folder of that family's tiny checkpoint, and transformers' model of it."""
+    from tests.support.tiny_families import load_oracle, write_family
+
+    @functools.cache
+    def made(name):
+        folder = write_family(tmp_path_factory.mktemp(name), name)
+        return folder, load_oracle(folder)
+
+    return made
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_torch_thread():
+    """On tiny models, and beside a cluster's processes, more threads only wait for each other."""
+    import torch
+
+    torch.set_num_threads(1)

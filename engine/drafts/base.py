@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows, Slots
 
 
@@ -21,22 +21,26 @@ class DraftRows:
     def lay_out(self, work: Workspace, offset: int) -> Rows:
         """One row for each request, `offset` past its length."""
         count = len(self.slots)
-        positions, tokens, cells = (work.column(f"draft {name}", count) for name in ("positions", "tokens", "cells"))
-        rows = Rows(self.state, self.slots, work.counting[: count + 1], 1, positions, positions, tokens, cells)
+        positions, tokens, slot_mapping = (
+            work.column(f"draft {name}", count) for name in ("positions", "tokens", "slot_mapping")
+        )
+        rows = Rows(self.state, self.slots, work.counting[: count + 1], 1, positions, positions, tokens, slot_mapping)
         work.kernels.lay_out(rows, work.constant(offset, count))
         return rows
 
 
 class Draft(Protocol):
     kind: str
-    taps: tuple[int, ...]  # features are the inputs of these target layers, side by side; if none, the final state
+    aux_layers: tuple[
+        int, ...
+    ]  # features are the inputs of these target layers, side by side; if none, the final state
     feature_width: int
     shifted: bool  # the entry at a position is made from the features of the position before
     block: int  # rows for each request in one `propose`
 
     def make_caches(self, pages: int) -> list[Tensor]: ...
 
-    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
         """Write the draft's KV for rows that the target has just computed, over whatever `propose` left there."""
 
     def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:

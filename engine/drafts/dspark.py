@@ -12,11 +12,11 @@ from torch import Tensor
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.markov import MarkovHead
 from twostroke.engine.drafts.spec import DsparkSpec
-from twostroke.engine.drafts.vocabulary import Vocabulary, embedding, offset_token_ids
+from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
 from twostroke.engine.models.layers import DecoderLayer
-from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import LENGTH, Rows
 
 
@@ -24,15 +24,15 @@ class Dspark:
     kind = "dspark"
     shifted = False
 
-    def __init__(self, load: Loader, spec: DsparkSpec, target: Transformer) -> None:
-        self.kernels, self.spec, self.taps, self.block = load.kernels, spec, spec.taps, spec.block
-        self.feature_width = len(spec.taps) * target.hidden_size
+    def __init__(self, load: WeightLoader, spec: DsparkSpec, target: Transformer) -> None:
+        self.kernels, self.spec, self.aux_layers, self.block = load.kernels, spec, spec.aux_layers, spec.block
+        self.feature_width = len(spec.aux_layers) * target.hidden_size
         self.embedding = embedding(load, "embed_tokens.weight", target)
         self.projection = load.whole("fc", spec.hidden, self.feature_width)
         self.context_norm = load.norm("hidden_norm")
         self.layers = [DecoderLayer(load, f"layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
         self.norm = load.norm("norm")
-        self.vocabulary = Vocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
+        self.vocabulary = DraftVocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
         self.markov = MarkovHead(load, spec, self.vocabulary, target.vocab_size) if spec.markov_rank else None
         inputs = spec.hidden + spec.markov_rank * spec.confidence_with_markov
         self.confidence = load.whole("confidence_head.proj", 1, inputs, bias=True) if spec.confidence else None
@@ -40,7 +40,7 @@ class Dspark:
     def make_caches(self, pages: int) -> list[Tensor]:
         return [layer.attention.make_cache(pages) for layer in self.layers]
 
-    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
         context = work.take("residual", len(rows), self.spec.hidden)
         self.kernels.linear(features, self.projection, context)
         for layer, cache in zip(self.layers, caches, strict=True):
@@ -82,8 +82,10 @@ class Dspark:
 
     def _lay_out_block(self, rows: DraftRows, block_starts: Tensor, work: Workspace) -> Rows:
         count, size = len(rows.slots), self.block
-        names = "slots", "offsets", "positions", "horizons", "tokens", "cells"
-        slots, offsets, positions, horizons, tokens, cells = (work.column(f"block {n}", count * size) for n in names)
+        names = "slots", "offsets", "positions", "horizons", "tokens", "slot_mapping"
+        slots, offsets, positions, horizons, tokens, slot_mapping = (
+            work.column(f"block {n}", count * size) for n in names
+        )
         starts = work.column("block requests", count + 1)
 
         def spread() -> None:
@@ -98,7 +100,7 @@ class Dspark:
             tokens.view(count, size)[:, 1:].fill_(self.spec.mask_token)
             horizons.view(count, size).copy_(positions.view(count, size)[:, -1:])
 
-        block = Rows(rows.state, slots, starts, size, positions, horizons, tokens, cells)
+        block = Rows(rows.state, slots, starts, size, positions, horizons, tokens, slot_mapping)
         self.kernels.call(spread)
         self.kernels.lay_out(block, offsets)
         self.kernels.call(mask)

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import Eagle3Spec
-from twostroke.engine.drafts.vocabulary import Vocabulary, embedding, offset_token_ids
+from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
 from twostroke.engine.models.layers import DecoderLayer
-from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 
@@ -17,24 +17,26 @@ class Eagle3:
     shifted = True
     block = 1
 
-    def __init__(self, load: Loader, spec: Eagle3Spec, target: Transformer) -> None:
-        self.kernels, self.spec, self.taps = load.kernels, spec, spec.taps
-        self.feature_width = len(spec.taps) * target.hidden_size
+    def __init__(self, load: WeightLoader, spec: Eagle3Spec, target: Transformer) -> None:
+        self.kernels, self.spec, self.aux_layers = load.kernels, spec, spec.aux_layers
+        self.feature_width = len(spec.aux_layers) * target.hidden_size
         self.embedding = embedding(load, "embed_tokens.weight", target)
         self.feature_norm = load.norm("input_norm", self.feature_width) if spec.norm_before_fc else None
-        self.tap_norms = [load.norm(f"fc_norm.{i}", target.hidden_size) for i in range(len(spec.taps)) if spec.fc_norm]
+        self.tap_norms = [
+            load.norm(f"fc_norm.{i}", target.hidden_size) for i in range(len(spec.aux_layers)) if spec.fc_norm
+        ]
         self.projection = load.whole("fc", spec.hidden, self.feature_width)
         prefix = "midlayer." if load.weights.names("midlayer.") else "layers.0."
         self.hidden_norm = load.norm(f"{prefix}hidden_norm")
         # Position 0 has no features before it, so its entry is masked.
         self.layer = DecoderLayer(load, prefix, spec.layers[0], first_key=1, inputs=2 * spec.hidden)
         self.norm = load.norm("norm")
-        self.vocabulary = Vocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
+        self.vocabulary = DraftVocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
 
     def make_caches(self, pages: int) -> list[Tensor]:
         return [self.layer.attention.make_cache(pages)]
 
-    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
         x = work.take("residual", len(rows), self.spec.hidden)
         self._project(features, x, work)
         self._write(x, rows, caches[0], work)
@@ -60,7 +62,7 @@ class Eagle3:
 
     def _project(self, features: Tensor, out: Tensor, work: Workspace) -> None:
         if self.tap_norms:
-            normed, count = work.take("normed features", len(features), self.feature_width), len(self.taps)
+            normed, count = work.take("normed features", len(features), self.feature_width), len(self.aux_layers)
             for tap, norm, result in zip(features.chunk(count, 1), self.tap_norms, normed.chunk(count, 1), strict=True):
                 self.kernels.norm(tap, norm, result)
             features = normed

@@ -50,10 +50,10 @@ def _eagle3(folder: Path, config: Config, target: Architecture) -> Eagle3Spec:
     if body.depth != 1:
         raise config.fault(f"an EAGLE-3 draft of {body.depth} layers is not supported, only of one")
     if speculators:
-        taps = config.indices("eagle_aux_hidden_state_layer_ids")
+        aux_layers = config.indices("eagle_aux_hidden_state_layer_ids")
     else:
         outputs = config.section("eagle_config").indices("eagle_aux_hidden_state_layer_ids")
-        taps = [index + 1 for index in outputs or config.indices("target_layer_ids")]
+        aux_layers = [index + 1 for index in outputs or config.indices("target_layer_ids")]
     depth = len(target.layers)
     # DeepSpec copies the target's config, and then builds a Qwen3 layer whatever that says.
     is_qwen3 = body.get("model_type") == "qwen3" or config.sequence("architectures") == ["Qwen3Eagle3Model"]
@@ -64,7 +64,7 @@ def _eagle3(folder: Path, config: Config, target: Architecture) -> Eagle3Spec:
         eps=spec.eps,
         vocab=config.whole("draft_vocab_size", target.vocab, high=target.vocab),
         layers=spec.layers,
-        taps=_checked_taps(taps or sorted([2, depth // 2, depth - 3]), config, target),
+        aux_layers=_checked_taps(aux_layers or sorted([2, depth // 2, depth - 3]), config, target),
         norm_before_residual=config.switch("norm_before_residual"),
         norm_before_fc=config.switch("norm_before_fc"),
         fc_norm=config.switch("fc_norm"),
@@ -82,9 +82,9 @@ def _dspark(folder: Path, config: Config, target: Architecture) -> DsparkSpec:
         raise config.fault("a DSpark draft with sliding-window layers is not supported")
     if "speculators_model_type" in config.entries:
         config = config.with_defaults(markov_rank=256, enable_confidence_head=True, confidence_head_with_markov=True)
-        taps = config.indices("aux_hidden_state_layer_ids")
+        aux_layers = config.indices("aux_hidden_state_layer_ids")
     else:
-        taps = [index + 1 for index in config.indices("target_layer_ids", low=-1)]
+        aux_layers = [index + 1 for index in config.indices("target_layer_ids", low=-1)]
     markov_rank, markov_type = config.whole("markov_rank", low=0), str(config.get("markov_head_type") or "vanilla")
     if markov_type.casefold() not in MARKOV_TYPES:
         raise config.fault(f"markov_head_type must be one of {', '.join(MARKOV_TYPES)}, not {shown(markov_type)}")
@@ -95,7 +95,7 @@ def _dspark(folder: Path, config: Config, target: Architecture) -> DsparkSpec:
         eps=spec.eps,
         vocab=config.whole("draft_vocab_size", target.vocab, high=target.vocab),
         layers=spec.layers,
-        taps=_checked_taps(taps, config, target),
+        aux_layers=_checked_taps(aux_layers, config, target),
         block=config.whole("block_size", low=1 if from_anchor else 2, high=LONGEST_BLOCK),
         mask_token=config.whole("mask_token_id", low=0, high=target.vocab - 1),
         from_anchor=from_anchor,
@@ -120,10 +120,14 @@ def _body(config: Config, target: Architecture) -> Config:
     return body
 
 
-def _checked_taps(taps: list[int], config: Config, target: Architecture) -> tuple[int, ...]:
-    if not taps or len(set(taps)) < len(taps) or not all(0 <= tap <= len(target.layers) for tap in taps):
+def _checked_taps(aux_layers: list[int], config: Config, target: Architecture) -> tuple[int, ...]:
+    if (
+        not aux_layers
+        or len(set(aux_layers)) < len(aux_layers)
+        or not all(0 <= tap <= len(target.layers) for tap in aux_layers)
+    ):
         raise config.fault(
-            f"the draft was made for another model: it reads the inputs of layers {shown(taps)}, "
+            f"the draft was made for another model: it reads the inputs of layers {shown(aux_layers)}, "
             f"which must be different layers among this model's {len(target.layers)}"
         )
-    return tuple(taps)
+    return tuple(aux_layers)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import DsparkSpec
-from twostroke.engine.drafts.vocabulary import Vocabulary
-from twostroke.engine.models.loader import Loader
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.drafts.vocabulary import DraftVocabulary
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 
 
 class MarkovHead:
-    def __init__(self, load: Loader, spec: DsparkSpec, vocabulary: Vocabulary, target_vocab: int) -> None:
+    def __init__(self, load: WeightLoader, spec: DsparkSpec, vocabulary: DraftVocabulary, target_vocab: int) -> None:
         self.kernels, self.type, self.rank = load.kernels, spec.markov_type, spec.markov_rank
         take, rank = load.weights.take, spec.markov_rank
         self.table = take("markov_head.markov_w1.weight", target_vocab, rank).to(load.kernels.device)

@@ -5,21 +5,21 @@ from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import MtpSpec
-from twostroke.engine.drafts.vocabulary import RecallingVocabulary, Vocabulary, embedding
+from twostroke.engine.drafts.vocabulary import DraftVocabulary, RecallingVocabulary, embedding
 from twostroke.engine.models.layers import DecoderLayer
-from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 
 class Mtp:
     kind = "mtp"
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     shifted = True
     block = 1
 
-    def __init__(self, load: Loader, spec: MtpSpec, target: Transformer) -> None:
+    def __init__(self, load: WeightLoader, spec: MtpSpec, target: Transformer) -> None:
         self.kernels, prefix = load.kernels, spec.prefix
         self.feature_width = spec.hidden
         self.embedding = embedding(load, f"{prefix}embed_tokens.weight", target)
@@ -29,13 +29,13 @@ class Mtp:
         self.layer = DecoderLayer(load, prefix, spec.layers[0], first_key=1)
         self.norm = load.norm(f"{prefix}shared_head.norm")
         token_ids = torch.arange(spec.vocab) if prefix else load.weights.take("draft_token_ids", spec.vocab)
-        kind = RecallingVocabulary if spec.recall else Vocabulary
+        kind = RecallingVocabulary if spec.recall else DraftVocabulary
         self.vocabulary = kind(load, f"{prefix}shared_head.head.weight", token_ids, target)
 
     def make_caches(self, pages: int) -> list[Tensor]:
         return [self.layer.attention.make_cache(pages)]
 
-    def absorb(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
         self.layer.write(self._combine(rows, features, work), rows, caches[0], work)
 
     def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:

@@ -33,7 +33,7 @@ class MtpSpec(DraftSpec):
 @dataclass(frozen=True)
 class Eagle3Spec(DraftSpec):
     kind = "eagle3"
-    taps: tuple[int, ...]  # target layers whose inputs it reads
+    aux_layers: tuple[int, ...]  # target layers whose inputs it reads
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
@@ -44,7 +44,7 @@ class Eagle3Spec(DraftSpec):
 @dataclass(frozen=True)
 class DsparkSpec(DraftSpec):
     kind = "dspark"
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     block: int
     mask_token: int
     from_anchor: bool  # the block's first row proposes too

@@ -8,14 +8,14 @@ from torch import Tensor
 from twostroke.cluster.errors import UserError
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.models.layers import OutputLayer
-from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.transformer import Transformer
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Proposal, Rows
 from twostroke.kernels.recall import LONGEST_MATCH, RECALLED, Recall
 
 
-def embedding(load: Loader, name: str, target: Transformer) -> Tensor:
+def embedding(load: WeightLoader, name: str, target: Transformer) -> Tensor:
     """The draft's own table, unless it has none or a copy of the target's."""
     if name not in load.weights and load.hidden == target.hidden_size:
         return target.embedding
@@ -23,15 +23,15 @@ def embedding(load: Loader, name: str, target: Transformer) -> Tensor:
     return target.embedding if _same(table, target.embedding) else table
 
 
-def offset_token_ids(load: Loader, size: int, target: Transformer) -> Tensor:
+def offset_token_ids(load: WeightLoader, size: int, target: Transformer) -> Tensor:
     """Published drafts store in d2t how far each column is from its token's id."""
     if "d2t" not in load.weights and size == target.vocab_size:
         return torch.arange(size)
     return torch.arange(size) + load.weights.take("d2t", size).cpu()
 
 
-class Vocabulary:
-    def __init__(self, load: Loader, name: str, token_ids: Tensor, target: Transformer) -> None:
+class DraftVocabulary:
+    def __init__(self, load: WeightLoader, name: str, token_ids: Tensor, target: Transformer) -> None:
         """The output layer is the tensor `name`; without it, the target's rows for these tokens."""
         self.kernels, self.size = load.kernels, len(token_ids)
         token_ids, self.order = token_ids.cpu().long().sort()  # the kernels want ascending ids
@@ -71,10 +71,10 @@ class Vocabulary:
         self.choose(logits, batch, rows, work)
 
 
-class RecallingVocabulary(Vocabulary):
+class RecallingVocabulary(DraftVocabulary):
     """Favours the tokens of the request's context, and can propose them even if it lacks them."""
 
-    def __init__(self, load: Loader, name: str, token_ids: Tensor, target: Transformer) -> None:
+    def __init__(self, load: WeightLoader, name: str, token_ids: Tensor, target: Transformer) -> None:
         super().__init__(load, name, token_ids, target)
         gate = load.weights.take("recall.gate.weight", LONGEST_MATCH + 1, load.hidden)
         self.gate = load.kernels.matrix(gate, load.weights.take("recall.bias", LONGEST_MATCH + 1).clone())

@@ -2,25 +2,27 @@
 
 from torch import Tensor
 
-from twostroke.engine.models.loader import Loader
+from twostroke.engine.distributed.shards import head_shard, scaled
 from twostroke.engine.models.spec import AttentionSpec
-from twostroke.engine.parallel.shares import head_share, scaled
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Heads, Norm, Rows
 
 
 class Attention:
-    def __init__(self, load: Loader, prefix: str, spec: AttentionSpec, first_key: int = 0, inputs: int = 0) -> None:
+    def __init__(
+        self, load: WeightLoader, prefix: str, spec: AttentionSpec, first_key: int = 0, inputs: int = 0
+    ) -> None:
         self.kernels = load.kernels
         size = spec.size
-        queries, kv = head_share(spec.queries, spec.kv, load.ranks.rank, load.ranks.size)
+        queries, kv = head_shard(spec.queries, spec.kv, load.ranks.rank, load.ranks.size)
         parts = {
             f"{prefix}q_proj": (spec.queries * size, scaled(queries, size)),
             f"{prefix}k_proj": (spec.kv * size, scaled(kv, size)),
             f"{prefix}v_proj": (spec.kv * size, scaled(kv, size)),
         }
         self.qkv = load.joined(parts, inputs or load.hidden, spec.qkv_bias)
-        self.out = load.closing(f"{prefix}o_proj", spec.queries * size, scaled(queries, size), spec.out_bias)
+        self.out = load.row_parallel(f"{prefix}o_proj", spec.queries * size, scaled(queries, size), spec.out_bias)
         self.heads = Heads(
             queries=len(queries),
             kv=len(kv),

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 
@@ -21,7 +21,7 @@ class Model(Protocol):
         """Zeroed KV for each layer, with pages as the first dimension."""
 
     def forward(
-        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, aux_layers: Mapping[int, Tensor]
     ) -> None:
         """Write the rows' KV, their state after the final norm to `hidden`, and the input of layer i to taps[i]."""
 

@@ -4,29 +4,29 @@ import torch
 from torch import Tensor
 
 from twostroke.engine.models.attention import Attention
-from twostroke.engine.models.latent import LatentAttention
-from twostroke.engine.models.loader import Loader, return_freed_memory
-from twostroke.engine.models.mlp import Experts, Mlp
+from twostroke.engine.models.mla import MLAAttention
+from twostroke.engine.models.mlp import Mlp, MoE
 from twostroke.engine.models.spec import AttentionSpec, LayerSpec, MlpSpec
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader, return_freed_memory
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 
 class DecoderLayer:
-    def __init__(self, load: Loader, prefix: str, spec: LayerSpec, first_key: int = 0, inputs: int = 0) -> None:
+    def __init__(self, load: WeightLoader, prefix: str, spec: LayerSpec, first_key: int = 0, inputs: int = 0) -> None:
         """`inputs` is the width that attention reads, where that is not the residual stream's."""
         self.attention_norm = load.norm(f"{prefix}input_layernorm")
-        self.attention: Attention | LatentAttention
+        self.attention: Attention | MLAAttention
         if isinstance(spec.attention, AttentionSpec):
             self.attention = Attention(load, f"{prefix}self_attn.", spec.attention, first_key, inputs)
         else:
-            self.attention = LatentAttention(load, f"{prefix}self_attn.", spec.attention, first_key)
+            self.attention = MLAAttention(load, f"{prefix}self_attn.", spec.attention, first_key)
         self.mlp_norm = load.norm(f"{prefix}post_attention_layernorm")
-        self.mlp: Mlp | Experts
+        self.mlp: Mlp | MoE
         if isinstance(spec.mlp, MlpSpec):
             self.mlp = Mlp(load, f"{prefix}mlp.", spec.mlp)
         else:
-            self.mlp = Experts(load, f"{prefix}mlp.", spec.mlp)
+            self.mlp = MoE(load, f"{prefix}mlp.", spec.mlp)
         return_freed_memory()
 
     def write(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
@@ -44,7 +44,7 @@ class DecoderLayer:
 class OutputLayer:
     """Hidden states to logits. Each rank computes an equal run of columns, and all end up with them all."""
 
-    def __init__(self, load: Loader, weight: Tensor, screened: bool = False) -> None:
+    def __init__(self, load: WeightLoader, weight: Tensor, screened: bool = False) -> None:
         self.kernels, self.ranks, self.size, self.int8 = load.kernels, load.ranks, len(weight), load.int8
         width = -(-self.size // self.ranks.size)
         own = weight[self.ranks.rank * width :][:width]
@@ -63,4 +63,4 @@ class OutputLayer:
             # The front of `out` serves as scratch, so that no second buffer of logits is held.
             own = out[:, : self.matrix.outputs]
             self.kernels.linear(hidden, self.matrix, own)
-            self.ranks.join(self.kernels, own, out)
+            self.ranks.all_gather(self.kernels, own, out)

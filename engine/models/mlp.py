@@ -3,21 +3,20 @@
 import torch
 from torch import Tensor
 
-from twostroke.engine.models.loader import Loader
-from twostroke.engine.models.spec import ExpertsSpec, MlpSpec
-from twostroke.engine.parallel.shares import scaled, share
-from twostroke.engine.workspace import Workspace
-from twostroke.kernels.grouped import Routing
-from twostroke.kernels.interface import Norm
+from twostroke.engine.distributed.shards import scaled, shard
+from twostroke.engine.models.spec import MlpSpec, MoESpec
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
+from twostroke.kernels.interface import Norm, Routing
 
 
 class Mlp:
-    def __init__(self, load: Loader, prefix: str, spec: MlpSpec) -> None:
+    def __init__(self, load: WeightLoader, prefix: str, spec: MlpSpec) -> None:
         self.kernels = load.kernels
-        kept = scaled(share(spec.inner, load.ranks.rank, load.ranks.size), 1)
+        kept = scaled(shard(spec.inner, load.ranks.rank, load.ranks.size), 1)
         parts = {f"{prefix}{name}_proj": (spec.inner, kept) for name in ("gate", "up")}
         self.gate_up = load.joined(parts, load.hidden, spec.bias, gated=True)
-        self.down = load.closing(f"{prefix}down_proj", spec.inner, kept, spec.bias)
+        self.down = load.row_parallel(f"{prefix}down_proj", spec.inner, kept, spec.bias)
 
     def expand(self, x: Tensor, norm: Norm | None, work: Workspace) -> Tensor:
         inner = work.take("inner", len(x), self.gate_up.outputs)
@@ -28,9 +27,9 @@ class Mlp:
         self.down.add(self.expand(residual, norm, work), residual)
 
 
-class Experts:
-    def __init__(self, load: Loader, prefix: str, spec: ExpertsSpec) -> None:
-        self.kernels, self.ranks, self.picked = load.grouped_kernels, load.ranks, spec.picked
+class MoE:
+    def __init__(self, load: WeightLoader, prefix: str, spec: MoESpec) -> None:
+        self.kernels, self.ranks, self.picked = load.kernels, load.ranks, spec.picked
         take, hidden, everyone = load.weights.take, load.hidden, range(spec.count)
         # Never quantized: a small error here picks another expert.
         self.router = self.kernels.matrix(take(f"{prefix}gate.weight", spec.count, hidden))
@@ -40,7 +39,7 @@ class Experts:
             bias = self.kernels.zeros(spec.count, dtype=torch.float32)
         self.routing = Routing(spec.sigmoid, bias, spec.groups, spec.top_groups, spec.normalise, spec.scale)
 
-        kept = scaled(share(spec.inner, load.ranks.rank, load.ranks.size), 1)
+        kept = scaled(shard(spec.inner, load.ranks.rank, load.ranks.size), 1)
 
         def gate_up(index: int) -> Tensor:
             names = (f"{prefix}experts.{index}.{name}_proj.weight" for name in ("gate", "up"))
@@ -69,4 +68,4 @@ class Experts:
         if self.shared:
             self.shared.down.start(self.shared.expand(x, None, work), residual)
         kernels.mix(parts, weights, residual, add=self.ranks.first or self.shared is not None)
-        self.ranks.sum(kernels, residual)
+        self.ranks.all_reduce(kernels, residual)

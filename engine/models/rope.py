@@ -46,8 +46,8 @@ def yarn_gain(factor: float, weight: float = 1.0) -> float:
 
 def _slowed(frequencies: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
     """Divide each frequency by `factor`, to the extent of its share, which is clamped to 0..1."""
-    clamped = (min(max(share, 0), 1) for share in shares)
-    return tuple(value * (1 - share + share / factor) for value, share in zip(frequencies, clamped, strict=True))
+    clamped = (min(max(shard, 0), 1) for shard in shares)
+    return tuple(value * (1 - shard + shard / factor) for value, shard in zip(frequencies, clamped, strict=True))
 
 
 def _llama3_shares(frequencies: list[float], rope: Config) -> list[float]:

@@ -23,7 +23,7 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
-class LatentSpec:
+class MLASpec:
     """Multi-head latent attention."""
 
     queries: int
@@ -44,7 +44,7 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
+class MoESpec:
     count: int
     picked: int
     inner: int
@@ -58,8 +58,8 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec | LatentSpec
-    mlp: MlpSpec | ExpertsSpec
+    attention: AttentionSpec | MLASpec
+    mlp: MlpSpec | MoESpec
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from twostroke.engine.models.layers import DecoderLayer, OutputLayer
-from twostroke.engine.models.loader import Loader
 from twostroke.engine.models.spec import Architecture
-from twostroke.engine.workspace import Workspace
+from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Transformer:
-    def __init__(self, load: Loader, spec: Architecture) -> None:
+    def __init__(self, load: WeightLoader, spec: Architecture) -> None:
         self.kernels, self._weights = load.kernels, load.weights
         self.hidden_size, self.vocab_size = spec.hidden, spec.vocab
         # A tied pair is stored under either name, or both.
@@ -40,13 +40,13 @@ class Transformer:
         return [layer.attention.make_cache(pages) for layer in self.layers]
 
     def forward(
-        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, aux_layers: Mapping[int, Tensor]
     ) -> None:
         x = work.take("residual", len(rows), self.hidden_size)
         self.kernels.gather(self.embedding, rows.tokens, x)
         for index in range(len(self.layers) + 1):
-            if index in taps:
-                self.kernels.gather(x, work.counting[: len(rows)], taps[index])
+            if index in aux_layers:
+                self.kernels.gather(x, work.counting[: len(rows)], aux_layers[index])
             if index < len(self.layers):
                 self.layers[index].forward(x, rows, caches[index], work)
         self.kernels.norm(x, self.norm, hidden)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu.compiler import inline
 from twostroke.kernels.cpu.kv import padded
 from twostroke.kernels.cpu.native import element_bytes, pointer_like
@@ -29,7 +30,7 @@ from twostroke.kernels.cpu.vector import (
     total,
     where_less,
 )
-from twostroke.kernels.interface import FIELDS, LENGTH, PAGE_TOKENS, Heads, Rows
+from twostroke.kernels.interface import FIELDS, LENGTH, Heads, Rows
 
 PAGE_SCORES = TILE * PAGE_TOKENS  # scores lie as [page][TILE][PAGE_TOKENS]
 

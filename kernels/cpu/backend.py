@@ -1,16 +1,19 @@
 """The CPU kernel set: each operation becomes a call on a tape, and a step's tape is recorded once and replayed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
 from twostroke.kernels.cpu.attention import attention_call
 from twostroke.kernels.cpu.kv import head_elements, rope_write_call
 from twostroke.kernels.cpu.linear import linear_call
 from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
+from twostroke.kernels.cpu.mla import entry_elements, mla_attention_call, mla_write_call
+from twostroke.kernels.cpu.moe import grouped_linear_call, mix_call, route_call
 from twostroke.kernels.cpu.packing import pack
 from twostroke.kernels.cpu.recall import recall_call
 from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
@@ -18,10 +21,29 @@ from twostroke.kernels.cpu.sampling import sample_call
 from twostroke.kernels.cpu.screening import MOST_WEIGHTS, refine_call, strip_errors
 from twostroke.kernels.cpu.tape import Call, Stretch, Tape
 from twostroke.kernels.cpu.team import shared_team
-from twostroke.kernels.interface import Heads, Kernels, Matrix, Norm, Proposal, Rows, Screen, Slots
+from twostroke.kernels.interface import (
+    Heads,
+    Kernels,
+    Matrix,
+    MLAHeads,
+    Norm,
+    Proposal,
+    Routing,
+    Rows,
+    Screen,
+    Slots,
+    stacked,
+)
 from twostroke.kernels.recall import Recall
 
 KEPT_TAPES = 1024
+
+
+class _PassingStore(WeightStore):
+    """For a matrix on its way into a stack: the real store would keep its memory."""
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class CpuKernels(Kernels):
@@ -113,8 +135,8 @@ class CpuKernels(Kernels):
             else:
                 part()
 
-    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
-        self.submit(lay_out_call(rows, offsets))
+    def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
+        self.submit(lay_out_call(rows, offsets, tokens_per_entry))
 
     def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
         self.submit(move_call(table, out, source_index=index))
@@ -150,3 +172,26 @@ class CpuKernels(Kernels):
         self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
     ) -> None:
         self.submit(accept_call(runs, chosen, state, features, last_features, emitted))
+
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+        return stacked((pack(_PassingStore(), weight, None, gated, int8) for weight in weights), count)
+
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        return lazy_zeros((pages, PAGE_TOKENS, entry_elements(rank, rotated, self.kv_dtype)), self.kv_dtype)
+
+    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+        self.submit(route_call(logits, routing, picks, weights))
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+        self.submit(grouped_linear_call(x, stack, picks, out, self.bf16_dot))
+
+    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
+        self.submit(mix_call(parts, weights, out, add))
+
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        self.submit(mla_write_call(kv, rotary, rows, heads, cache))
+
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    ) -> None:
+        self.submit(mla_attention_call(absorbed, rotary, rows, heads, cache, out))

@@ -20,6 +20,7 @@ import torch
 from filelock import FileLock
 from numba import types
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
 
 # Numba has no 16-bit floats, so two integer types stand in for them, and real int16 needs a third.
@@ -66,7 +67,9 @@ def cache_folder(module: str) -> Path:
             sources[name] = path.read_bytes()
             imported = re.findall(r"from twostroke\.kernels\.([\w.]+) import", sources[name].decode())
             waiting += [PACKAGE / f"{dotted.replace('.', '/')}.py" for dotted in imported]
-    digest = hashlib.sha256(repr([processor.NAME, sorted(processor.FEATURES), sorted(sources.items())]).encode())
+    digest = hashlib.sha256(
+        repr([processor.NAME, sorted(processor.FEATURES), PAGE_TOKENS, sorted(sources.items())]).encode()
+    )
     folder = cache_root() / digest.hexdigest()[:16]
     folder.mkdir(exist_ok=True)
     return folder

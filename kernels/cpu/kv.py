@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu.compiler import inline
 from twostroke.kernels.cpu.native import element_bytes, pointer_like, present
 from twostroke.kernels.cpu.tape import NO_FLOATS, Call
@@ -25,7 +26,7 @@ from twostroke.kernels.cpu.vector import (
     store_upto,
     where_less,
 )
-from twostroke.kernels.interface import PAGE_TOKENS, Heads, Rows
+from twostroke.kernels.interface import Heads, Rows
 
 ROWS_PER_ITEM = 32
 LARGEST = 65504.0  # of float16. A stale entry is multiplied by zero, so no entry may be infinite or NaN.
@@ -44,7 +45,7 @@ class RopeWrite(NamedTuple):
     stride: int
     rows: int
     positions: Any
-    cells: Any
+    slot_mapping: Any
     cache: Any
     head_stride: int
     queries: int
@@ -62,7 +63,7 @@ class RopeWrite(NamedTuple):
 def rope_write_call(qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> Call:
     norms = [(NO_FLOATS, 0.0) if n is None else (n.weight, float(n.eps)) for n in (heads.query_norm, heads.key_norm)]
     arguments = RopeWrite(
-        *(qkv, qkv.stride(0), len(rows), rows.positions, rows.cells, cache, cache.stride(1)),
+        *(qkv, qkv.stride(0), len(rows), rows.positions, rows.slot_mapping, cache, cache.stride(1)),
         *(heads.queries, heads.kv, heads.size, padded(heads.size), heads.rope, heads.rope.shape[1]),
         *norms[0],
         *norms[1],
@@ -119,9 +120,9 @@ def rope_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
                 x, a.size, a.query_norm if member < group else a.key_norm, a.query_eps if member < group else a.key_eps
             )
             rotate(x, angles, a.rotated // 2)
-        if a.cells[row] < 0:
+        if a.slot_mapping[row] < 0:
             continue
-        page, offset = divmod(a.cells[row], PAGE_TOKENS)
+        page, offset = divmod(a.slot_mapping[row], PAGE_TOKENS)
         keys = a.cache + (page * a.kv + head) * a.head_stride
         key_scale = narrow(key, a.size, a.padded, narrowed)
         for dimension in range(a.size):

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels import interface as k
 from twostroke.kernels.cpu.native import present
 from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
 from twostroke.kernels.cpu.vector import WIDTH, load_upto, rms_factor, store_upto
-from twostroke.kernels.interface import FIELDS, PAGE_TOKENS, Norm, Rows, Slots
+from twostroke.kernels.interface import FIELDS, Norm, Rows, Slots
 
 ROWS_PER_ITEM = 16
 
@@ -38,6 +39,8 @@ def move_call(
 def move(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
     for row in range(item * ROWS_PER_ITEM, min(a.rows, (item + 1) * ROWS_PER_ITEM)):
+        if present(a.out_index) and a.out_index[row] < 0:
+            continue
         source = a.source + (a.source_index[row] if present(a.source_index) else row) * a.source_stride
         out = a.out + (a.out_index[row] if present(a.out_index) else row) * a.out_stride
         factor = rms_factor(source, a.width, a.eps) if present(a.norm) else 1.0
@@ -59,23 +62,27 @@ class LayOut(NamedTuple):
     offsets: Any
     positions: Any
     tokens: Any
-    cells: Any
+    slot_mapping: Any
+    tokens_per_entry: int
 
 
-def lay_out_call(rows: Rows, offsets: Tensor) -> Call:
+def lay_out_call(rows: Rows, offsets: Tensor, tokens_per_entry: int) -> Call:
     state = rows.state
     tables = state.fields, state.tokens, state.tokens.stride(0), state.pages, state.pages.stride(0)
-    return Call(lay_out, LayOut(*tables, len(rows), rows.slots, offsets, rows.positions, rows.tokens, rows.cells), 1)
+    outputs = rows.positions, rows.tokens, rows.slot_mapping
+    return Call(lay_out, LayOut(*tables, len(rows), rows.slots, offsets, *outputs, tokens_per_entry), 1)
 
 
 def lay_out(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
+    span = max(PAGE_TOKENS, a.tokens_per_entry)
     for row in range(a.rows):
         slot = a.slots[row]
         position = a.positions[row] = a.fields[slot * FIELDS + k.LENGTH] + a.offsets[row]
         a.tokens[row] = a.slot_tokens[slot * a.token_stride + position]
-        cell = a.pages[slot * a.page_stride + position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-        a.cells[row] = cell if position >= a.fields[slot * FIELDS + k.WRITE_FROM] else -1
+        entry = (a.pages[slot * a.page_stride + position // span] * span + position % span) // a.tokens_per_entry
+        written = position >= a.fields[slot * FIELDS + k.WRITE_FROM] and (position + 1) % a.tokens_per_entry == 0
+        a.slot_mapping[row] = entry if written else -1
 
 
 class Accept(NamedTuple):

@@ -16,6 +16,7 @@ import numpy as np
 from numba import types
 
 from twostroke.kernels.cpu.compiler import compile_function, inline
+from twostroke.kernels.cpu.core_sharing import SEATS, CoreSharing
 from twostroke.kernels.cpu.memory import lazy_bytes
 from twostroke.kernels.cpu.native import (
     atomic_add,
@@ -31,7 +32,6 @@ from twostroke.kernels.cpu.native import (
     write,
 )
 from twostroke.kernels.cpu.processor import usable_cores
-from twostroke.kernels.cpu.rivals import SEATS, Rivals
 from twostroke.kernels.cpu.tape import ADDRESS, ARGUMENTS, ITEMS, WORDS, Stretch
 
 LINE = 8  # words in a cache line; counters that different threads write get one each
@@ -136,7 +136,7 @@ def _native(function: Any) -> Any:
 
 
 class Team:
-    def __init__(self, threads: int, rivals: Rivals) -> None:
+    def __init__(self, threads: int, rivals: CoreSharing) -> None:
         self.threads = threads
         self._lock = threading.Lock()
         self._control = lazy_bytes(8 * (HELPERS + LINE * threads)).numpy().view(np.int64)
@@ -180,4 +180,4 @@ def shared_team(threads: int) -> Team:
     return Team(threads, _rivals())
 
 
-_rivals = functools.cache(Rivals)
+_rivals = functools.cache(CoreSharing)

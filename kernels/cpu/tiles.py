@@ -11,11 +11,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu.compiler import BFLOAT16, INT16
 from twostroke.kernels.cpu.native import F32, I8, I16, I32, I64, call, emit_opaque, emit_prefetch, lowered
 from twostroke.kernels.cpu.processor import HAS_INT16_DOT, LANES, PANEL, TILE
 from twostroke.kernels.cpu.vector import constant, emit_fma, emit_load, emit_raw_load, emit_raw_store, emit_spread
-from twostroke.kernels.interface import PAGE_TOKENS
 
 BLOCK = 64  # inputs are staged as [block][TILE][BLOCK], so that a tile's rows are at constant offsets
 FLOATS = ir.VectorType(F32, LANES)
@@ -26,23 +26,25 @@ PAGES_AHEAD = 2
 class Sums:
     def __init__(self, b: Any, height: int, initial: Callable[[int], Any] = lambda row: constant(F32, 0.0, LANES)):
         self.b = b
-        self.cells = [[cgutils.alloca_once(b, start.type) for _ in HALVES] for start in map(initial, range(height))]
-        for row, cells in enumerate(self.cells):
-            for cell in cells:
+        self.slot_mapping = [
+            [cgutils.alloca_once(b, start.type) for _ in HALVES] for start in map(initial, range(height))
+        ]
+        for row, slot_mapping in enumerate(self.slot_mapping):
+            for cell in slot_mapping:
                 b.store(initial(row), cell)
 
     def add(
         self, inputs: Callable[[int], Any], columns: Sequence[Any], multiply: Callable[..., Any] = emit_fma
     ) -> None:
         """sums[row] += inputs(row) * columns"""
-        for row, cells in enumerate(self.cells):
+        for row, slot_mapping in enumerate(self.slot_mapping):
             spread = emit_spread(self.b, inputs(row), LANES)
-            for column, cell in zip(columns, cells, strict=True):
+            for column, cell in zip(columns, slot_mapping, strict=True):
                 self.b.store(multiply(self.b, column, spread, self.b.load(cell)), cell)
 
     def write(self, places: Sequence[Any], stride: Any) -> None:
-        for row, cells in enumerate(self.cells):
-            for place, cell in zip(places, cells, strict=True):
+        for row, slot_mapping in enumerate(self.slot_mapping):
+            for place, cell in zip(places, slot_mapping, strict=True):
                 emit_raw_store(self.b, self.b.gep(place, [self.b.mul(I64(row), stride)]), self.b.load(cell))
 
 
@@ -144,7 +146,7 @@ def multiply_panel(
         if whole:
             steps = at(b, steps, block, 2 * TILE)
             offset = reader(b, at(b, steps, 1), 2, I32) if inputs == types.int8 else lambda row: I32(0)
-            block_sums = Sums(b, len(sums.cells), lambda row: emit_spread(b, offset(row), LANES))
+            block_sums = Sums(b, len(sums.slot_mapping), lambda row: emit_spread(b, offset(row), LANES))
         with cgutils.for_range(b, I64(BLOCK // per_lane)) as step:
             count = b.add(b.mul(block, I64(BLOCK // per_lane)), step.index)
             coming = b.gep(b.bitcast(ahead, I8.as_pointer()), [b.mul(count, pace)])
@@ -153,9 +155,11 @@ def multiply_panel(
             x = at(b, at(b, staged, block, TILE * BLOCK), step.index, per_lane)
             emit_step(b, block_sums, x, at(b, panel, count, PANEL * per_lane), scale)
         if whole:
-            for row, (cells, block_cells) in enumerate(zip(sums.cells, block_sums.cells, strict=True)):
+            for row, (slot_mapping, block_cells) in enumerate(
+                zip(sums.slot_mapping, block_sums.slot_mapping, strict=True)
+            ):
                 own = emit_spread(b, reader(b, steps, 2)(row), LANES)
-                for cell, block_cell, by in zip(cells, block_cells, scale, strict=True):
+                for cell, block_cell, by in zip(slot_mapping, block_cells, scale, strict=True):
                     b.store(emit_fma(b, b.fmul(b.sitofp(b.load(block_cell), FLOATS), by), own, b.load(cell)), cell)
 
     def emit(b: Any, *values: Any) -> None:

@@ -8,18 +8,18 @@ import torch
 import triton
 from torch import Tensor
 
-from twostroke.kernels.gpu import experts, rope, rowwise, sampling, slots
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.kernels.gpu import moe, rope, rowwise, sampling, slots
 from twostroke.kernels.gpu.attention import Problem, attend
 from twostroke.kernels.gpu.device import Device
+from twostroke.kernels.gpu.gemm import product
 from twostroke.kernels.gpu.graphs import Graphs
 from twostroke.kernels.gpu.linear import Linear
 from twostroke.kernels.gpu.pages import WORD_BYTES, move_pages, page_bytes
-from twostroke.kernels.gpu.product import product
-from twostroke.kernels.grouped import GroupedKernels, LatentHeads, Routing
-from twostroke.kernels.interface import PAGE_TOKENS, Heads, Matrix, Norm, Proposal, Rows, Slots
+from twostroke.kernels.interface import Heads, Kernels, Matrix, MLAHeads, Norm, Proposal, Routing, Rows, Slots
 
 
-class GpuKernels(GroupedKernels):
+class GpuKernels(Kernels):
     name = "gpu"
     synchronous = False
 
@@ -52,7 +52,7 @@ class GpuKernels(GroupedKernels):
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         return self.zeros(pages, 2 * kv_heads, PAGE_TOKENS, head_size, dtype=self.dtype)
 
-    def latent_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
         return self.zeros(pages, PAGE_TOKENS, rank + rotated, dtype=self.dtype)
 
     def upload(self, values: np.ndarray, out: Tensor) -> None:
@@ -96,8 +96,8 @@ class GpuKernels(GroupedKernels):
 
     # Operations
 
-    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
-        slots.lay_out(self.gpu, rows, offsets)
+    def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
+        slots.lay_out(self.gpu, rows, offsets, tokens_per_entry)
 
     def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
         rowwise.copy_rows(self.gpu, table, index, out, scatter=False)
@@ -131,23 +131,23 @@ class GpuKernels(GroupedKernels):
         slots.accept(self.gpu, runs, chosen, state, features, last_features, emitted)
 
     def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
-        experts.route(self.gpu, logits, routing, picks, weights)
+        moe.route(self.gpu, logits, routing, picks, weights)
 
     def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
         if picks is None:
             product(self.gpu, x, stack, out, False, self._linear.own_tile(stack, len(x)))
         else:
             rows_each = triton.cdiv(picks.numel(), len(stack.data))
-            experts.picked_product(self.gpu, x, stack, picks, out, self._linear.own_tile(stack, rows_each))
+            moe.picked_product(self.gpu, x, stack, picks, out, self._linear.own_tile(stack, rows_each))
 
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
         rowwise.mix(self.gpu, parts, weights, out, add)
 
-    def latent_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor) -> None:
-        rope.latent_write(self.gpu, kv, rotary, rows, heads, cache)
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        rope.mla_write(self.gpu, kv, rotary, rows, heads, cache)
 
-    def latent_attention(
-        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor, out: Tensor
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
     ) -> None:
         problem = Problem(heads.queries, 1, heads.rank, heads.scale, heads.first_key, rotated=heads.rotated)
         attend(self.gpu, problem, absorbed, rotary, rows, cache, out, self.reproducible)

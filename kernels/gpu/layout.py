@@ -2,9 +2,10 @@
 
 import triton.language as tl
 
+from twostroke.cluster import pages
 from twostroke.kernels import interface as k
 
-PAGE_TOKENS = tl.constexpr(k.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
 
 FIELDS = tl.constexpr(k.FIELDS)
 LENGTH, WRITE_FROM = tl.constexpr(k.LENGTH), tl.constexpr(k.WRITE_FROM)

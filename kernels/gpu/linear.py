@@ -13,7 +13,7 @@ from torch import Tensor
 
 from twostroke.kernels.gpu import rowwise
 from twostroke.kernels.gpu.device import Device
-from twostroke.kernels.gpu.product import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, invariant_tile, product
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, invariant_tile, product
 from twostroke.kernels.interface import Matrix
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.launching import await_inputs
 from twostroke.kernels.gpu.layout import PAGE_TOKENS
 from twostroke.kernels.gpu.rowwise import BLOCK
-from twostroke.kernels.grouped import LatentHeads
-from twostroke.kernels.interface import Heads, Norm, Rows
+from twostroke.kernels.interface import Heads, MLAHeads, Norm, Rows
 
 
 @triton.jit
@@ -28,10 +27,10 @@ def gains(query_gain, key_gain, column, inside, is_query, is_key):
     return gain
 
 
-@triton.jit(do_not_specialize=["positions", "cells", "rows"])
+@triton.jit(do_not_specialize=["positions", "slot_mapping", "rows"])
 def rope_kernel(
-    qkv, qkv_stride, positions, cells, angles, angles_stride, query_gain, query_eps, key_gain, key_eps, cache, rows,
-    QUERIES: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    qkv, qkv_stride, positions, slot_mapping, angles, angles_stride, query_gain, query_eps, key_gain, key_eps,
+    cache, rows, QUERIES: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A program takes HEADS heads of any kind, each in three parts: the two halves that rotate, and the rest."""
@@ -42,7 +41,7 @@ def rope_kernel(
     is_query, turns = head < QUERIES, head < QUERIES + KV
     is_key = turns & (head >= QUERIES)
     position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
-    cell = tl.load(cells + row, row < rows, other=-1).to(tl.int64)
+    cell = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
     wanted = (row < rows) & (is_query | (cell >= 0))
 
     pair, tail = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
@@ -78,9 +77,9 @@ def rope_kernel(
         tl.store(target + tail, rest, in_tail & is_cached)
 
 
-@triton.jit(do_not_specialize=["positions", "cells", "rows"])
+@triton.jit(do_not_specialize=["positions", "slot_mapping", "rows"])
 def latent_kernel(
-    kv, kv_stride, positions, cells, angles, angles_stride, gain, eps, cache, rows,
+    kv, kv_stride, positions, slot_mapping, angles, angles_stride, gain, eps, cache, rows,
     RANK: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -88,7 +87,7 @@ def latent_kernel(
         await_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
-    cell = tl.load(cells + row, row < rows, other=-1).to(tl.int64)
+    cell = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
     column, pair = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PAIRS)[None, :]
     in_rank, in_pairs = (cell >= 0) & (column < RANK), (cell >= 0) & (pair < HALF)
     source, target = kv + row * kv_stride, cache + cell * (RANK + 2 * HALF)
@@ -114,20 +113,20 @@ def rope_write(device: Device, qkv: Tensor, rows: Rows, heads: Heads, cache: Ten
     block = max(BLOCK // triton.next_power_of_2(heads.size), 1)
     device.launch(
         rope_kernel, (triton.cdiv(len(rows) * (heads.queries + 2 * heads.kv), block),),
-        qkv, qkv.stride(0), rows.positions, rows.cells, heads.rope, heads.rope.stride(0),
+        qkv, qkv.stride(0), rows.positions, rows.slot_mapping, heads.rope, heads.rope.stride(0),
         *_gain(heads.query_norm), *_gain(heads.key_norm), cache, len(rows),
         QUERIES=heads.queries, KV=heads.kv, SIZE=heads.size, HALF=rotated // 2, HEADS=block,
         PAIRS=triton.next_power_of_2(max(rotated // 2, 1)), REST=triton.next_power_of_2(max(heads.size - rotated, 1)),
     )  # fmt: skip
 
 
-def latent_write(device: Device, kv: Tensor, rotary: Tensor, rows: Rows, heads: LatentHeads, cache: Tensor) -> None:
+def mla_write(device: Device, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
     rope_write(device, rotary, rows, Heads(heads.queries, 0, heads.rotated, heads.scale, heads.rope), cache)
     columns = triton.next_power_of_2(heads.rank)
     block = max(BLOCK // columns, 1)
     device.launch(
         latent_kernel, (triton.cdiv(len(rows), block),),
-        kv, kv.stride(0), rows.positions, rows.cells, heads.rope, heads.rope.stride(0), *_gain(heads.norm), cache,
-        len(rows), RANK=heads.rank, HALF=heads.rotated // 2, ROWS=block, COLUMNS=columns,
+        kv, kv.stride(0), rows.positions, rows.slot_mapping, heads.rope, heads.rope.stride(0), *_gain(heads.norm),
+        cache, len(rows), RANK=heads.rank, HALF=heads.rotated // 2, ROWS=block, COLUMNS=columns,
         PAIRS=triton.next_power_of_2(heads.rotated // 2),
     )  # fmt: skip

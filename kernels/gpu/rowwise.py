@@ -24,6 +24,8 @@ def copy_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
     indexed = tl.load(index + row, row < rows, other=0).to(tl.int64)
+    if SCATTER:
+        inside = inside & (indexed >= 0)
     values = tl.load(source + (row if SCATTER else indexed) * source_stride + column, inside)
     tl.store(target + (indexed if SCATTER else row) * target_stride + column, values, inside)
 

@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.launching import await_inputs
 from twostroke.kernels.gpu.layout import (
     FIELDS,
     LENGTH,
-    PAGE_TOKENS,
     RUN_DRAFTS,
     RUN_FORCED,
     RUN_KNOWN,
@@ -25,10 +25,10 @@ from twostroke.kernels.interface import Rows, Slots
 LAY_OUT_ROWS = 128
 
 
-@triton.jit(do_not_specialize=["slots", "offsets", "positions", "row_tokens", "cells", "rows"])
+@triton.jit(do_not_specialize=["slots", "offsets", "positions", "row_tokens", "slot_mapping", "rows"])
 def lay_out_kernel(
-    fields, tokens, tokens_stride, pages, pages_stride, slots, offsets, positions, row_tokens, cells, rows,
-    ROWS: tl.constexpr, EARLY: tl.constexpr,
+    fields, tokens, tokens_stride, pages, pages_stride, slots, offsets, positions, row_tokens, slot_mapping, rows,
+    ROWS: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         await_inputs()
@@ -36,12 +36,12 @@ def lay_out_kernel(
     inside = row < rows
     slot = tl.load(slots + row, inside, other=0).to(tl.int64)
     position = tl.load(fields + slot * FIELDS + LENGTH) + tl.load(offsets + row, inside, other=0)
-    written = position >= tl.load(fields + slot * FIELDS + WRITE_FROM)
-    page = tl.load(pages + slot * pages_stride + position // PAGE_TOKENS, inside, other=0)
+    written = (position >= tl.load(fields + slot * FIELDS + WRITE_FROM)) & ((position + 1) % RUN == 0)
+    page = tl.load(pages + slot * pages_stride + position // SPAN, inside, other=0)
     token = tl.load(tokens + slot * tokens_stride + position, inside)
     tl.store(positions + row, position, inside)
     tl.store(row_tokens + row, token, inside)
-    tl.store(cells + row, tl.where(written, page * PAGE_TOKENS + position % PAGE_TOKENS, -1), inside)
+    tl.store(slot_mapping + row, tl.where(written, page * (SPAN // RUN) + position % SPAN // RUN, -1), inside)
 
 
 @triton.jit(do_not_specialize=["runs", "chosen", "emitted"])
@@ -82,12 +82,13 @@ def accept_kernel(
         tl.store(last + slot * last_stride + column, tl.load(survivor + column, column < WIDTH), column < WIDTH)
 
 
-def lay_out(device: Device, rows: Rows, offsets: Tensor) -> None:
+def lay_out(device: Device, rows: Rows, offsets: Tensor, tokens_per_entry: int) -> None:
     state, count = rows.state, len(rows)
     device.launch(
         lay_out_kernel, (triton.cdiv(count, LAY_OUT_ROWS),),
         state.fields, state.tokens, state.tokens.stride(0), state.pages, state.pages.stride(0),
-        rows.slots, offsets, rows.positions, rows.tokens, rows.cells, count, ROWS=LAY_OUT_ROWS,
+        rows.slots, offsets, rows.positions, rows.tokens, rows.slot_mapping, count, ROWS=LAY_OUT_ROWS,
+        RUN=tokens_per_entry, SPAN=max(PAGE_TOKENS, tokens_per_entry),
     )  # fmt: skip
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels import interface as k
-from twostroke.kernels.interface import PAGE_TOKENS, Heads, Kernels, Matrix, Norm, Proposal, Rows, Slots
+from twostroke.kernels.interface import Heads, Kernels, Matrix, MLAHeads, Norm, Proposal, Routing, Rows, Slots
 from twostroke.kernels.reference.sampling import choose
 
 
@@ -17,6 +18,10 @@ def rotated(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2)
     first, second, rest = x.split([len(cos), len(cos), x.shape[-1] - len(angles)], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def best(values: Tensor, count: int) -> Tensor:
+    return values.sort(descending=True, stable=True).indices[:count]
 
 
 class ReferenceKernels(Kernels):
@@ -36,19 +41,21 @@ class ReferenceKernels(Kernels):
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         return torch.zeros(pages, 2, PAGE_TOKENS, kv_heads, head_size)
 
-    def lay_out(self, rows: Rows, offsets: Tensor) -> None:
+    def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
         state = rows.state
         positions = state.fields[rows.slots, k.LENGTH] + offsets
-        cells = state.pages[rows.slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        span = max(PAGE_TOKENS, tokens_per_entry)
+        entries = (state.pages[rows.slots, positions // span] * span + positions % span) // tokens_per_entry
+        written = (positions >= state.fields[rows.slots, k.WRITE_FROM]) & ((positions + 1) % tokens_per_entry == 0)
         rows.positions.copy_(positions)
         rows.tokens.copy_(state.tokens[rows.slots, positions])
-        rows.cells.copy_(torch.where(positions >= state.fields[rows.slots, k.WRITE_FROM], cells, -1))
+        rows.slot_mapping.copy_(torch.where(written, entries, -1))
 
     def gather(self, table: Tensor, index: Tensor, out: Tensor) -> None:
         out.copy_(table[index])
 
     def scatter(self, source: Tensor, index: Tensor, table: Tensor) -> None:
-        table[index] = source
+        table[index[index >= 0]] = source[index >= 0]
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         for row in range(len(x)):
@@ -65,7 +72,7 @@ class ReferenceKernels(Kernels):
             out[row] = out[row] + y if add else y
 
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
-        for row, (position, cell) in enumerate(zip(rows.positions.tolist(), rows.cells.tolist(), strict=True)):
+        for row, (position, cell) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
             queries, keys, values = qkv[row].view(-1, heads.size).split([heads.queries, heads.kv, heads.kv])
             queries.copy_(rotated(normalised(queries, heads.query_norm), heads.rope[position]))
             if cell >= 0:
@@ -111,3 +118,51 @@ class ReferenceKernels(Kernels):
                 emitted[i, 1 : accepted + 2] = state.tokens[slot, new : new + accepted + 1]
             state.fields[slot, k.LENGTH] = new + accepted
             last_features[slot] = features[row + accepted]
+
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        return torch.zeros(pages, PAGE_TOKENS, rank + rotated)
+
+    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+        for row in range(len(logits)):
+            scores = logits[row].clone().sigmoid() if routing.sigmoid else logits[row].clone().softmax(0)
+            ranks = (scores + routing.bias).view(routing.groups, -1)
+            if routing.top_groups < routing.groups:
+                group_order = best(ranks.topk(2).values.sum(1), routing.groups)
+                ranks[group_order[routing.top_groups :]] = -torch.inf
+            picks[row] = best(ranks.flatten(), picks.shape[1])
+            picked = scores[picks[row]]
+            weights[row] = (picked / (picked.sum() + 1e-20) if routing.normalise else picked) * routing.scale
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+        inputs, outputs = x.split(stack.inputs, dim=1), out.split(stack.outputs, dim=1)
+        for row in range(len(x)):
+            for part, result in enumerate(outputs):
+                index = part if picks is None else int(picks[row, part])
+                scales = None if stack.scales is None else stack.scales[index]
+                matrix = Matrix(stack.data[index], stack.outputs, stack.inputs, stack.gated, scales=scales)
+                self.linear(inputs[part % len(inputs)][row : row + 1], matrix, result[row : row + 1])
+
+    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
+        total = torch.zeros_like(out)
+        for part, weight in zip(parts.split(out.shape[1], dim=1), weights.split(1, dim=1), strict=True):
+            total += part * weight
+        out.copy_(out + total if add else total)
+
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        for row, (position, cell) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
+            queries = rotary[row].view(heads.queries, heads.rotated)
+            queries.copy_(rotated(queries, heads.rope[position]))
+            if cell >= 0:
+                latent, key = kv[row].split([heads.rank, heads.rotated])
+                entry = torch.cat([normalised(latent, heads.norm), rotated(key, heads.rope[position])])
+                cache[divmod(cell, PAGE_TOKENS)] = entry
+
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    ) -> None:
+        for row, (slot, horizon) in enumerate(zip(rows.slots.tolist(), rows.horizons.tolist(), strict=True)):
+            seen = torch.arange(min(heads.first_key, horizon + 1), horizon + 1)
+            entries = cache[rows.state.pages[slot, seen // PAGE_TOKENS], seen % PAGE_TOKENS]
+            queries = torch.cat([absorbed[row].view(heads.queries, -1), rotary[row].view(heads.queries, -1)], dim=1)
+            weights = (queries @ entries.T * heads.scale).softmax(-1)
+            out[row] = (weights @ entries[:, : heads.rank]).flatten()

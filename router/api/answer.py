@@ -6,9 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from twostroke.cluster.messages import Text
+from twostroke.cluster.messages import Output
 from twostroke.router.api.grammar import Constraint
-from twostroke.router.api.schemas import GenerationRequest
+from twostroke.router.api.openai.schemas import GenerationRequest
 from twostroke.router.api.sequences import Prompts, make_sequences
 from twostroke.router.api.served_model import ServedModel
 
@@ -30,7 +30,7 @@ class Context:
 
 
 class Answer(ABC):
-    """Either `start`, `advance` for each `Text` and `end` make its events, or `whole` makes its one body."""
+    """Either `start`, `advance` for each `Output` and `end` make its events, or `whole` makes its one body."""
 
     def __init__(self, context: Context, body: GenerationRequest, prompts: Prompts) -> None:
         self.id = context.request_id
@@ -45,7 +45,7 @@ class Answer(ABC):
         self._per_prompt = len(self.sequences) // len(prompts.token_ids)
         self._n = body.n or 1
         self._indices = {sequence.id: index for index, sequence in enumerate(self.sequences)}
-        self._held: list[list[Text]] = [[] for _ in self.sequences]
+        self._held: list[list[Output]] = [[] for _ in self.sequences]
 
     @abstractmethod
     def start(self) -> str: ...
@@ -58,13 +58,13 @@ class Answer(ABC):
         """The events that end a stream which has failed."""
 
     @abstractmethod
-    def _events(self, index: int, text: Text) -> str: ...
+    def _events(self, index: int, text: Output) -> str: ...
 
     @abstractmethod
-    def _body(self, results: list[Text]) -> Json:
+    def _body(self, results: list[Output]) -> Json:
         """`results` has the whole text of each choice, in order."""
 
-    def advance(self, text: Text) -> str:
+    def advance(self, text: Output) -> str:
         """Take one step of one sequence, and return the events that are due."""
         index = self._indices[text.request]
         self.completion_tokens += len(text.tokens)
@@ -83,7 +83,7 @@ class Answer(ABC):
         return ""
 
     def whole(self) -> bytes:
-        results: list[Text] = []
+        results: list[Output] = []
         for first in range(0, len(self.sequences), self._per_prompt):
             candidates = [_joined(texts) for texts in self._held[first : first + self._per_prompt]]
             if len(candidates) > self._n:
@@ -95,13 +95,13 @@ class Answer(ABC):
             return "".join(_ENCODER.iterencode(body)).encode()  # slower, but it lets the event loop's thread run
         return dump(body).encode()
 
-    def _prompt_of(self, text: Text) -> tuple[int, list[int]]:
+    def _prompt_of(self, text: Output) -> tuple[int, list[int]]:
         """The index and the tokens of the prompt that `text` answers."""
         index = self._indices[text.request]
         return index // self._per_prompt, self.sequences[index].prompt
 
 
-def _joined(texts: list[Text]) -> Text:
+def _joined(texts: list[Output]) -> Output:
     first = texts[0]
     return dataclasses.replace(
         texts[-1],
@@ -113,6 +113,6 @@ def _joined(texts: list[Text]) -> Text:
     )
 
 
-def _mean_logprob(text: Text) -> float:
+def _mean_logprob(text: Output) -> float:
     entries = text.logprobs or ()
     return sum(entry.logprob for entry in entries) / max(len(entries), 1)

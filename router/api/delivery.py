@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from twostroke.router.api.answer import Answer
 from twostroke.router.api.errors import error_body, error_response
-from twostroke.router.stream import DispatchError, Stream
+from twostroke.router.core.stream import DispatchError, Stream
 
 logger = logging.getLogger(__name__)
 

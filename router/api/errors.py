@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from twostroke.router.stream import DispatchError
+from twostroke.router.core.stream import DispatchError
 
 _TYPES = {
     401: "authentication_error",

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 
 from twostroke.router.api import limits
 from twostroke.router.api.body import is_too_deep
+from twostroke.router.api.chat.answer_parser import AnswerForm
 from twostroke.router.api.errors import invalid
-from twostroke.router.api.schemas import Function, GenerationRequest, StructuredOutputs
-from twostroke.router.chat.answer_parser import AnswerForm
+from twostroke.router.api.openai.schemas import Function, GenerationRequest, StructuredOutputs
 
 # With free white space, a model can fill its whole answer with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

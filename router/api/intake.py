@@ -20,8 +20,8 @@ from twostroke.router.api.errors import error_response
 from twostroke.router.api.grammar_check import GrammarCheck
 from twostroke.router.api.other_fields import check_other_fields
 from twostroke.router.api.served_model import ServedModel
-from twostroke.router.dispatcher import Dispatcher
-from twostroke.router.stream import DispatchError
+from twostroke.router.core.dispatcher import Dispatcher
+from twostroke.router.core.stream import DispatchError
 
 logger = logging.getLogger(__name__)
 

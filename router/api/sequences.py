@@ -10,9 +10,9 @@ from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.api import limits
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.grammar import Constraint
-from twostroke.router.api.schemas import GenerationRequest
+from twostroke.router.api.openai.schemas import GenerationRequest
 from twostroke.router.api.served_model import ServedModel, too_long
-from twostroke.router.stream import Request
+from twostroke.router.core.stream import SequenceRequest
 
 _BIAS_BYTES = 16
 _COLDEST = 1e-5  # a lower temperature is greedy: dividing by it could overflow
@@ -36,7 +36,7 @@ class Prompts:
 
 def make_sequences(
     request_id: str, body: GenerationRequest, prompts: Prompts, model: ServedModel, kv_limit: int | None
-) -> list[Request]:
+) -> list[SequenceRequest]:
     """Return `best_of` (or `n`) sequences for each prompt. `kv_limit` is the most tokens that a worker can hold."""
     count = _sequences_a_prompt(body, prompts)
     params = _sampling_params(body, prompts, model)
@@ -52,13 +52,13 @@ def make_sequences(
     if params.logprobs is not None and not body.stream:
         room = limits.LOGPROB_ENTRIES // (total * (params.logprobs + 1))
         prompts = dataclasses.replace(prompts, default_max_tokens=min(prompts.default_max_tokens, room))
-    sequences: list[Request] = []
+    sequences: list[SequenceRequest] = []
     for prompt in prompts.token_ids:
         max_tokens = _max_tokens(body, prompts, len(prompt), model, kv_limit)
         for choice in range(count):
             name = request_id if total == 1 else f"{request_id}-{len(sequences)}"
             own = dataclasses.replace(params, max_tokens=max_tokens, choice=choice)
-            sequences.append(Request(name, prompt, own, options))
+            sequences.append(SequenceRequest(name, prompt, own, options))
     _check_logprob_volume(body, sequences)
     return sequences
 
@@ -143,7 +143,7 @@ def _check_repeated_size(params: SamplingParams, options: TextOptions, sequences
         raise invalid("n", f"{problem} at most")
 
 
-def _check_logprob_volume(body: GenerationRequest, sequences: list[Request]) -> None:
+def _check_logprob_volume(body: GenerationRequest, sequences: list[SequenceRequest]) -> None:
     entries = 0
     for sequence in sequences:
         params = sequence.params

@@ -4,16 +4,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from twostroke.cluster.checkpoint import Checkpoint
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.tokenizer import load_spec
 from twostroke.router.api.body import validate
+from twostroke.router.api.chat.conversation import ChatFormat
 from twostroke.router.api.errors import ApiError, invalid
-from twostroke.router.api.schemas import GenerationRequest
-from twostroke.router.chat.conversation import ChatFormat
-from twostroke.router.detokenizer import Detokenizer
-from twostroke.router.vocabulary import Vocabulary
+from twostroke.router.api.openai.schemas import GenerationRequest
+from twostroke.text.detokenizer import Detokenizer
+from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.tokenizer import load_spec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _FIRST_CHARACTERS_A_TOKEN = 8  # ordinary text has fewer, and is tokenized once
@@ -31,7 +31,7 @@ class ServedModel:
         self.vocab_size = checkpoint.vocab_size
         self.defaults = _defaults(checkpoint)
         self.tokenizer = spec.build()
-        self.vocabulary = Vocabulary(self.tokenizer)
+        self.vocabulary = TokenBytes(self.tokenizer)
         self.chat = ChatFormat(spec, settings)
         # Some chat models name the token that ends a turn only in their tokenizer's config.
         tokenizer_eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))

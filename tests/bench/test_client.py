@@ -10,10 +10,10 @@ import pytest
 from aiohttp import web
 
 from tests.bench.mock_server import chunk, ending, event, mock_server
-from tests.clusters import run_cli
-from twostroke.bench.client import server_root
-from twostroke.bench.measure import measure
-from twostroke.bench.options import Options, parse_options
+from tests.support.clusters import run_cli
+from twostroke.bench.load.client import server_root
+from twostroke.bench.load.measure import measure
+from twostroke.bench.load.options import Options, parse_options
 from twostroke.cluster.errors import UserError
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from scipy.stats import entropy
 
-from tests.models.driving import open_runner, oracle_logits, some_tokens
-from tests.tiny_families import load_oracle
+from tests.support.runners import open_runner, oracle_logits, some_tokens
+from tests.support.tiny_families import load_oracle
 from twostroke.bench import divergence
 
 

@@ -2,8 +2,10 @@
 
 import pytest
 
-from twostroke.bench import peers_report, peers_rows, workloads
-from twostroke.bench.stream import Outcome
+from twostroke.bench.load import workloads
+from twostroke.bench.load.stream import Outcome
+from twostroke.bench.peers import report
+from twostroke.bench.peers import rows as measured
 
 
 def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
@@ -14,22 +16,22 @@ def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
         for speed in rounds
     ]
     run = {"results": [*results, {"server": "llama-bf16", "row": "chat1", "error": "died"}]}
-    assert peers_report.faster_peer(run, "chat1") == "vllm"
-    assert peers_report.ratio_to_peer(run, "chat1", "output_throughput") == 2.5
-    assert peers_report.ratio_to_peer(run, "chat1", "median_ttft_ms") == 0.4
-    assert peers_report.ratio_to_peer(run, "long1", "output_throughput") is None
+    assert report.faster_peer(run, "chat1") == "vllm"
+    assert report.ratio_to_peer(run, "chat1", "output_throughput") == 2.5
+    assert report.ratio_to_peer(run, "chat1", "median_ttft_ms") == 0.4
+    assert report.ratio_to_peer(run, "long1", "output_throughput") is None
 
 
 @pytest.mark.parametrize("scale", [1, 2])
 def test_no_server_sees_a_prompt_twice(scale):
-    runs = [peers_rows.options_for(row, round_index, scale) for round_index in range(5) for row in peers_rows.LOADS]
+    runs = [measured.options_for(row, round_index, scale) for round_index in range(5) for row in measured.LOADS]
     prompts = [each.messages[0]["content"] for options in runs for each in workloads.build(options)]
     assert len(set(prompts)) == len(prompts)
 
 
 def test_a_stall_that_straddles_the_span_counts_and_a_pause_between_streams_does_not():
     streams = [Outcome(chunk_times=[0.0, 0.9, 1.4, 1.5]), Outcome(chunk_times=[2.8, 2.9, 3.1, 9.0])]
-    figures = peers_rows.gap_figures(streams, 1.0, 3.0)
+    figures = measured.gap_figures(streams, 1.0, 3.0)
     assert (figures["count"], figures["max"]) == (4, pytest.approx(500))
 
 
@@ -50,7 +52,7 @@ def test_the_report_relates_speeds_to_the_machines_limits(capsys):
         result("twostroke-prefill0", "long1", 80, text="other"),
         {"server": "vllm", "row": "start", "round": 0, "error": "did not start"},
     ]
-    peers_report.print_run(run)
+    report.print_run(run)
     printed = capsys.readouterr().out
     expected = [
         "2.50 times",

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.bench.mock_server import DONE, chunk, ending, event
-from twostroke.bench import sse
-from twostroke.bench.stream import Outcome, StreamReader
-from twostroke.bench.summary import summarize
+from twostroke.bench.load import sse
+from twostroke.bench.load.stream import Outcome, StreamReader
+from twostroke.bench.load.summary import summarize
 
 STREAM = (
     b": keep-alive\n\n"

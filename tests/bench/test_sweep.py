@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.clusters import run_cli
-from twostroke.bench import accuracy, pareto, sweep, workloads
-from twostroke.bench.sweep_file import read_sweep
-from twostroke.cluster import golden_file
+from tests.support.clusters import run_cli
+from twostroke.bench.load import workloads
+from twostroke.bench.sweep import accuracy, pareto
+from twostroke.bench.sweep import run as sweep
+from twostroke.bench.sweep.file import read_sweep
 from twostroke.cluster.errors import UserError
+from twostroke.golden import table as golden_file
 
 
 def written(tmp_path, text):
@@ -21,7 +23,7 @@ def point(throughput, speed, synthetic=False):
     return pareto.Point("arm", 1, throughput, speed, 1 / speed, 1.0, None, synthetic, 0, "")
 
 
-@pytest.mark.parametrize("path", sorted(Path(sweep.__file__).with_name("sweeps").glob("*.yaml")), ids=str)
+@pytest.mark.parametrize("path", sorted(Path(sweep.__file__).parent.with_name("sweeps").glob("*.yaml")), ids=str)
 def test_the_shipped_sweeps_are_valid(path):
     jobs = sweep.plan(read_sweep(path))
     assert len({job.file_name for job in jobs}) == len(jobs) >= 24

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from twostroke.bench import workloads
-from twostroke.bench.options import Options
+from twostroke.bench.load import workloads
+from twostroke.bench.load.options import Options
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.prompt_file import FilePrompt, read_prompts
+from twostroke.text.prompt_file import FilePrompt, read_prompts
 
 QUESTIONS = ["Où est le café?", 'Say "hi", twice']
 
@@ -97,7 +97,7 @@ def test_random_lengths_vary_around_a_shared_prefix():
 def test_prompts_have_about_the_tokens_asked_for(workload):
     from tokenizers import Tokenizer
 
-    from twostroke.cluster.checkpoint import resolve
+    from twostroke.checkpoint.hub import resolve
 
     tokenizer = Tokenizer.from_file(str(resolve("HuggingFaceTB/SmolLM2-135M-Instruct") / "tokenizer.json"))
     lengths = [len(tokenizer.encode(text).ids) for text in texts(workloads.build(Options(workload)))]

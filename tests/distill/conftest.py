@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.tiny import write_model
+from tests.support.tiny import write_model
 from twostroke.distill.options import Kind, Options
 from twostroke.distill.pipeline import train
 

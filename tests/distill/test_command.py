@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tests.clusters import run_cli
+from tests.support.clusters import run_cli
 from twostroke.cli.main import app
 from twostroke.cluster.errors import UserError
 

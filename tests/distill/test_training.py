@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from tests.distill.stored import read_answers
 from tests.kernels.plain_recall import longest_matches
-from tests.tiny_families import edit_config, edit_tensors
-from twostroke.cluster.checkpoint import Checkpoint
+from tests.support.tiny_families import edit_config, edit_tensors
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
@@ -21,8 +21,8 @@ from twostroke.distill.heads.recall import matches
 from twostroke.distill.optimizer import orthogonalize
 from twostroke.distill.options import Kind
 from twostroke.distill.target import Target
+from twostroke.engine.models.weights import fingerprint
 from twostroke.engine.offline import generate
-from twostroke.engine.weights import fingerprint
 
 
 def engine_acceptance_length(model, head, answers, length):

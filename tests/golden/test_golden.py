@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.clusters import run_cli
-from twostroke.cluster import golden_file
+from tests.support.clusters import run_cli
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.golden import Golden, resolve
-from twostroke.cluster.golden_drift import DriftAlarm
-from twostroke.cluster.golden_row import Row
 from twostroke.cluster.settings import Settings
+from twostroke.decode.speculation.drift import DriftAlarm
+from twostroke.golden import table as golden_file
+from twostroke.golden.lookup import Golden, resolve
+from twostroke.golden.row import Row
 
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "golden_al"
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="InferenceX's files are not beside the repository")
@@ -180,6 +180,6 @@ def test_a_missing_cell_stops_serve_before_it_looks_for_the_model():
 def test_the_table_needs_no_server_packages():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'zmq', 'fastapi', 'torch']));"
-        "from twostroke.cluster import golden, golden_drift; golden.resolve(golden.Settings())"
+        "from twostroke.golden import lookup; lookup.resolve(lookup.Settings())"
     )
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 from tests.gpu.dry import Dry, write_config
 from tests.gpu.workloads import DEEPSEEK_V3, QWEN3_MOE, random_plans
-from twostroke.bench.gpu_models import LLAMA_3_8B
+from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.settings import Settings
-from twostroke.engine.gpu_warming import rehearse
-from twostroke.engine.loading import load_rank
+from twostroke.engine.loader.runner_loader import load_rank
+from twostroke.engine.runner.warmup import rehearse
 from twostroke.kernels.gpu import GpuKernels
 
 # `some` compiles the first launch of each kernel for every value of these.

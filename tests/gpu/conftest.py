@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, make_kernels
-from tests.tiny import write_head, write_model
+from tests.support.tiny import write_head, write_model
 
 # The interpreter's bfloat16 arithmetic is wrong, so there float16 stands for it.
 PRECISIONS = ["float32", "bfloat16" if ON_GPU else "float16"]

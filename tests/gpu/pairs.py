@@ -5,11 +5,12 @@ import os
 
 import torch
 
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels import interface as k
 from twostroke.kernels.gpu import GpuKernels
 from twostroke.kernels.gpu.device import Cuda, Interpreter
-from twostroke.kernels.interface import PAGE_TOKENS, Rows, Slots
-from twostroke.kernels.reference.grouped import ReferenceGroupedKernels
+from twostroke.kernels.interface import Rows, Slots
+from twostroke.kernels.reference import ReferenceKernels
 
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -26,7 +27,7 @@ def ints(values):
 
 class Pair:
     def __init__(self, kernels):
-        self.gpu, self.reference = kernels, ReferenceGroupedKernels()
+        self.gpu, self.reference = kernels, ReferenceKernels()
         self.dtype, self.device = kernels.dtype, kernels.device
 
     def random(self, *shape, scale=1.0):
@@ -77,10 +78,10 @@ def ragged(runs, padding_rows=0, padding_requests=0, ahead=0):
         positions += range(before, before + new)
         starts.append(len(slots))
     slots, positions = ints(slots + [len(runs)] * padding_rows), ints(positions + [0] * padding_rows)
-    cells = pages[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    cells[starts[-1] :] = -1
+    slot_mapping = pages[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    slot_mapping[starts[-1] :] = -1
     starts, longest = ints(starts + starts[-1:] * padding_requests), max(new for _, new in runs)
-    rows = Rows(state, slots, starts, longest, positions, positions + ahead, tokens[slots, positions], cells)
+    rows = Rows(state, slots, starts, longest, positions, positions + ahead, tokens[slots, positions], slot_mapping)
     return rows, count * width + 1
 
 

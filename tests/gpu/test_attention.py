@@ -7,8 +7,7 @@ import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, ints, make_kernels, ragged, rope_table
 from twostroke.kernels.gpu import attention
-from twostroke.kernels.grouped import LatentHeads
-from twostroke.kernels.interface import Heads, Norm
+from twostroke.kernels.interface import Heads, MLAHeads, Norm
 
 
 def make_heads(queries, kv, size, rotated=None, **options):
@@ -23,7 +22,7 @@ def test_rope_write(pair, queries, kv, size, rotated, norms):
     norms = {f"{name}_norm": Norm(1 + 0.2 * torch.randn(size), 1e-6) for name in norms.split()}
     heads = make_heads(queries, kv, size, rotated, **norms)
     rows, pages = ragged([(0, 3), (1100, 1), (14, 5)], padding_rows=2)
-    rows.cells[1] = -1
+    rows.slot_mapping[1] = -1
     qkv, cache = pair.random(len(rows), (queries + 2 * kv) * size), pair.random(pages, 2, 16, kv, size)
     actual, actual_cache = pair.framed(qkv), pair.cache_from(cache)
     pair.reference.rope_write(qkv, rows, heads, cache)
@@ -111,17 +110,17 @@ REAL_LATENT = [(128, 512, 64, [(500, 1)]), (16, 512, 64, [(0, 100), (700, 3)])]
 @pytest.mark.parametrize(("queries", "rank", "rotated", "runs"), LATENT + (REAL_LATENT if ON_GPU else []))
 def test_latent_write_and_attention(pair, queries, rank, rotated, runs):
     norm = Norm(1 + 0.2 * torch.randn(rank), 1e-6)
-    heads = LatentHeads(queries, rank, rotated, rank**-0.5, rope_table(1200, rotated), norm, first_key=1)
+    heads = MLAHeads(queries, rank, rotated, rank**-0.5, rope_table(1200, rotated), norm, first_key=1)
     rows, pages = ragged(runs)
     kv, rotary = pair.random(len(rows), rank + rotated), pair.random(len(rows), queries * rotated)
     cache, absorbed = pair.random(pages, 16, rank + rotated), pair.random(len(rows), queries * rank)
     actual_rotary, actual_cache, actual = pair.framed(rotary), pair.cache_from(cache), pair.poisoned(*absorbed.shape)
     moved, expected = (pair.move(rows), pair.move(heads), actual_cache), torch.empty_like(absorbed)
 
-    pair.gpu.latent_write(pair.framed(kv), actual_rotary, *moved)
-    pair.reference.latent_write(kv, rotary, rows, heads, cache)
+    pair.gpu.mla_write(pair.framed(kv), actual_rotary, *moved)
+    pair.reference.mla_write(kv, rotary, rows, heads, cache)
     pair.check(actual_rotary, rotary)
     pair.check(actual_cache, cache)
-    pair.gpu.latent_attention(pair.framed(absorbed), actual_rotary, *moved, actual)
-    pair.reference.latent_attention(absorbed, rotary, rows, heads, cache, expected)
+    pair.gpu.mla_attention(pair.framed(absorbed), actual_rotary, *moved, actual)
+    pair.reference.mla_attention(absorbed, rotary, rows, heads, cache, expected)
     pair.check(actual, expected)

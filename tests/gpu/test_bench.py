@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU
-from twostroke.bench.gpu_models import LLAMA_3_8B, Sizes
+from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes
 
 SCRIPT = f"""
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "zmq", "fastapi", "uvicorn", "llguidance"]))
-from twostroke.bench.gpu import run
-from twostroke.bench.gpu_models import LLAMA_3_8B, Workload
+from twostroke.bench.gpu.__main__ import run
+from twostroke.bench.gpu.models import LLAMA_3_8B, Workload
 from twostroke.cluster.settings import Settings
 
 tiny = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2,

@@ -17,7 +17,7 @@ TOKENS = 8
 def test_the_cluster_gives_the_references_tokens(checkpoints):
     for package in ("fastapi", "pydantic", "uvicorn", "zmq"):
         pytest.importorskip(package)
-    from tests.clusters import start_cluster
+    from tests.support.clusters import start_cluster
 
     model, head = checkpoints
     params = [SamplingParams(TOKENS), SamplingParams(TOKENS, temperature=0.8, seed=3)]

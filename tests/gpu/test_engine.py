@@ -7,16 +7,16 @@ import torch
 
 from tests.gpu.dry import write_config
 from tests.gpu.pairs import ON_GPU
-from tests.tiny import write_model
-from tests.tiny_drafts import write_dspark, write_eagle3
-from twostroke.bench.gpu_models import LLAMA_3_8B
-from twostroke.cluster.checkpoint import Checkpoint
+from tests.support.tiny import write_model
+from tests.support.tiny_drafts import write_dspark, write_eagle3
+from twostroke.bench.gpu.models import LLAMA_3_8B
+from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine
-from twostroke.engine.loading import load_rank, load_runner, make_kernels
+from twostroke.engine.loader.runner_loader import load_rank, load_runner, make_kernels
 from twostroke.engine.offline import generate
-from twostroke.engine.plan import Entry, Plan
+from twostroke.engine.runner.plan import Plan, PlanEntry
 
 on_gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 SMALL = {"max_running": 4, "step_tokens": 32, "max_model_len": 128, "kv_tokens": 512, "draft_length": "2"}
@@ -69,20 +69,23 @@ def trace(runner):
     runner.map_pages(0, 0, [2, 1])
     found = []
     runner.step(
-        Plan([Entry(0, 18, scored=17)], before_sampling=lambda logits: found.append(logits.values.to("cpu", copy=True)))
+        Plan(
+            [PlanEntry(0, 18, scored=17)],
+            before_sampling=lambda logits: found.append(logits.values.to("cpu", copy=True)),
+        )
     )()
     length = 18
     for _ in range(2):
         found.append(torch.tensor([runner.propose([0], depth) for depth in range(2)]))
         found.append(torch.tensor(runner.read_tokens(0, length, 3)))
-        length += len(runner.step(Plan([Entry(0, 1, 2)]))()[0])
+        length += len(runner.step(Plan([PlanEntry(0, 1, 2)]))()[0])
     return found
 
 
 @pytest.mark.parametrize("kind", ["experts and latent attention", "eagle3", "dspark"])
 def test_other_models_and_drafts_match_the_reference(tmp_path, kind, monkeypatch):
     if kind == "experts and latent attention":
-        from twostroke.engine.weights import DummyWeights
+        from twostroke.engine.models.weights import DummyWeights
 
         on_host = DummyWeights.__init__  # a GPU's random numbers are not a CPU's
         monkeypatch.setattr(
@@ -146,9 +149,10 @@ def test_cuda_sees_no_synchronisation_in_a_step(real_size):
         for slot in range(2):
             runner.open(slot, prompt(20, slot), SamplingParams(temperature=1, top_p=0.9))
             runner.map_pages(slot, 0, range(1 + 8 * slot, 9 + 8 * slot))
-        runner.step(Plan([Entry(0, 20), Entry(1, 20)]))
+        runner.step(Plan([PlanEntry(0, 20), PlanEntry(1, 20)]))
         pending = [
-            runner.step(Plan([Entry(0, 1, 3, forced=2), Entry(1, 1, 1, forced=0)], [0, 1], 3)) for _ in range(12)
+            runner.step(Plan([PlanEntry(0, 1, 3, forced=2), PlanEntry(1, 1, 1, forced=0)], [0, 1], 3))
+            for _ in range(12)
         ]
     finally:
         torch.cuda.set_sync_debug_mode("default")

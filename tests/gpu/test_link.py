@@ -8,8 +8,15 @@ import torch
 import torch.distributed as dist
 
 from tests.gpu.pairs import ON_GPU, make_kernels
-from twostroke.cluster import link_group
-from twostroke.cluster.link_group import RECEIVER, SENDER, GlooGroup, MirroredStore, NcclGroup, form_group
+from twostroke.cluster.kv_transfer import process_group as link_group
+from twostroke.cluster.kv_transfer.process_group import (
+    RECEIVER,
+    SENDER,
+    GlooGroup,
+    MirroredStore,
+    NcclGroup,
+    form_group,
+)
 
 PATIENCE = 120  # seconds
 

@@ -7,13 +7,13 @@ import torch
 
 from tests.gpu.dry import GIB, DryKernels, write_config
 from tests.gpu.pairs import ON_GPU
-from twostroke.bench.gpu_models import LLAMA_3_8B
+from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.engine.gpu_loading import count_pool_pages
-from twostroke.engine.loading import load_rank, load_runner
+from twostroke.engine.loader.gpu import count_pool_pages
+from twostroke.engine.loader.runner_loader import load_rank, load_runner
 from twostroke.kernels.gpu.device import Memory
-from twostroke.kernels.gpu.product import FEW_ROW_TILES
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES
 
 PAGE = 2**21  # Llama-3-8B's
 IDLE = Memory(total=80 * GIB, free=63 * GIB, held=16 * GIB)

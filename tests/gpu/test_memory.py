@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, ints, make_kernels, ragged, rope_table
-from twostroke.kernels.grouped import LatentHeads
-from twostroke.kernels.interface import PAGE_TOKENS, Heads, Matrix, Norm
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.kernels.interface import Heads, Matrix, MLAHeads, Norm
 
 FAR = 2**31 + 2**20  # elements
 
@@ -51,7 +51,7 @@ def test_a_caller_may_reuse_its_values_at_once(one_pair):
 
 def test_pages_pack_as_plain_indexing_does(pair):
     kernels = pair.gpu
-    caches = [kernels.cache(9, 3, 88), kernels.latent_cache(9, 24, 6), kernels.cache(9, 1, 2)]
+    caches = [kernels.cache(9, 3, 88), kernels.mla_cache(9, 24, 6), kernels.cache(9, 1, 2)]
     for cache in caches:
         cache.copy_(pair.random(*cache.shape))
     packed = kernels.pack_pages(caches, [7, 1, 4])
@@ -72,7 +72,7 @@ def far_away(pair, rows, cache):
     far = vast(pair, shift + len(near), *near.shape[1:])
     far[shift:] = near
     state = replace(rows.state, pages=rows.state.pages + shift)
-    return pair.move(replace(rows, state=state, cells=rows.cells + shift * PAGE_TOKENS)), far, shift
+    return pair.move(replace(rows, state=state, slot_mapping=rows.slot_mapping + shift * PAGE_TOKENS)), far, shift
 
 
 @pytest.mark.parametrize("runs", [[(70, 1)], [(0, 70), (20, 2)]], ids=["split", "whole"])
@@ -92,15 +92,15 @@ def test_pages_past_2_to_the_31(half, runs):
 
 
 def test_latent_pages_past_2_to_the_31(half):
-    heads, (rows, pages) = LatentHeads(2, 16, 8, 0.25, rope_table(50, 8), Norm(torch.ones(16), 1e-6)), ragged([(30, 3)])
+    heads, (rows, pages) = MLAHeads(2, 16, 8, 0.25, rope_table(50, 8), Norm(torch.ones(16), 1e-6)), ragged([(30, 3)])
     kv, rotary, absorbed = half.random(3, 24), half.random(3, 16), half.random(3, 32)
     cache, expected = half.random(pages, 16, 24), torch.empty(3, 32)
     far_rows, far, _ = far_away(half, rows, cache)
     actual_rotary, actual = half.framed(rotary), half.poisoned(3, 32)
-    half.gpu.latent_write(half.framed(kv), actual_rotary, far_rows, half.move(heads), far)
-    half.gpu.latent_attention(half.framed(absorbed), actual_rotary, far_rows, half.move(heads), far, actual)
-    half.reference.latent_write(kv, rotary, rows, heads, cache)
-    half.reference.latent_attention(absorbed, rotary, rows, heads, cache, expected)
+    half.gpu.mla_write(half.framed(kv), actual_rotary, far_rows, half.move(heads), far)
+    half.gpu.mla_attention(half.framed(absorbed), actual_rotary, far_rows, half.move(heads), far, actual)
+    half.reference.mla_write(kv, rotary, rows, heads, cache)
+    half.reference.mla_attention(absorbed, rotary, rows, heads, cache, expected)
     half.check(actual, expected)
 
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, ints, make_kernels
-from twostroke.kernels.gpu.product import FEW_ROW_TILES, LARGE, MEDIUM, product
-from twostroke.kernels.grouped import Routing
-from twostroke.kernels.interface import Norm
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, LARGE, MEDIUM, product
+from twostroke.kernels.interface import Norm, Routing
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (37, 72), (3, 2049)])

@@ -8,21 +8,21 @@ import torch
 
 from tests.gpu.dry import DryKernels, HostWaits, StaleGraph, write_config
 from tests.gpu.workloads import DEEPSEEK_V3, random_plans
-from tests.tiny import write_model
-from tests.tiny_drafts import write_dspark, write_eagle3
-from twostroke.bench.gpu_models import LLAMA_3_8B
+from tests.support.tiny import write_model
+from tests.support.tiny_drafts import write_dspark, write_eagle3
+from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine
-from twostroke.engine import gpu_loading
 from twostroke.engine.events import Output
-from twostroke.engine.gpu_warming import rehearse
-from twostroke.engine.loading import load_rank
-from twostroke.engine.plan import Entry, Plan
+from twostroke.engine.loader import gpu as gpu_loading
+from twostroke.engine.loader.runner_loader import load_rank
+from twostroke.engine.runner.plan import Plan, PlanEntry
+from twostroke.engine.runner.warmup import rehearse
 from twostroke.kernels.interface import LENGTH
 
 SMALL = {"load_format": "dummy", "max_running": 6, "step_tokens": 64, "max_model_len": 256, "kv_tokens": 2048}
-DRAFTED = Plan([Entry(0, 1, 2), Entry(1, 1, 1)], [0, 1], 2)
+DRAFTED = Plan([PlanEntry(0, 1, 2), PlanEntry(1, 1, 1)], [0, 1], 2)
 
 
 @pytest.fixture
@@ -61,8 +61,8 @@ def test_common_steps_are_one_graph_from_the_start(load):
     gpu = runner.kernels.gpu
     launches, replays = gpu.launches, gpu.replays
     for requests in range(1, 7):
-        runner.step(Plan([Entry(slot, 1, 3) for slot in range(requests)], range(requests), 3))
-        runner.step(Plan([Entry(slot) for slot in range(requests)]))
+        runner.step(Plan([PlanEntry(slot, 1, 3) for slot in range(requests)], range(requests), 3))
+        runner.step(Plan([PlanEntry(slot) for slot in range(requests)]))
     assert (gpu.launches, gpu.replays) == (launches, replays + 12)
 
 
@@ -94,7 +94,7 @@ def test_the_engine_waits_only_for_the_step_before(load, draft_length):
 FAULTS = {
     "item": lambda rows: int(rows.positions[0]),
     "list": lambda rows: rows.positions.tolist(),
-    "mask": lambda rows: rows.tokens[rows.cells >= 0],
+    "mask": lambda rows: rows.tokens[rows.slot_mapping >= 0],
     "branch": lambda rows: bool((rows.state.fields[:, LENGTH] > 0).any()),
     "blocking upload": lambda rows: rows.tokens.copy_(torch.zeros(len(rows))),
 }

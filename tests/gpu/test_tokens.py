@@ -23,12 +23,12 @@ def test_lay_out(one_pair):
     rows, _ = ragged([(0, 140), (1030, 3), (15, 2)], padding_rows=4)
     rows.state.fields[:, k.WRITE_FROM] = ints([16, 16, 16, 2**31 - 1])
     offsets = rows.positions - rows.state.fields[rows.slots, k.LENGTH]
-    for filled in (rows.positions, rows.tokens, rows.cells):
+    for filled in (rows.positions, rows.tokens, rows.slot_mapping):
         filled.fill_(-7)
     actual = one_pair.move(rows)
     one_pair.reference.lay_out(rows, offsets)
     one_pair.gpu.lay_out(actual, one_pair.move(offsets))
-    for name in ("positions", "tokens", "cells"):
+    for name in ("positions", "tokens", "slot_mapping"):
         assert getattr(actual, name).tolist() == getattr(rows, name).tolist()
 
 

@@ -1,6 +1,6 @@
 """The shapes of real models, cut to a layer or two, and steps such as a busy server makes."""
 
-from twostroke.engine.plan import Entry, Plan
+from twostroke.engine.runner.plan import Plan, PlanEntry
 
 COMMON = {"torch_dtype": "bfloat16", "max_position_embeddings": 8192, "rms_norm_eps": 1e-6, "eos_token_id": 2}
 DEEPSEEK_V3 = COMMON | {
@@ -24,8 +24,8 @@ def random_plans(draw, limits, count):
     for _ in range(count):
         requests = min(int(limits.slots ** draw.random()), limits.rows // (2 * limits.drafts + 2))
         depth = draw.randint(0, limits.drafts)
-        entries = [Entry(slot, 1, draw.choice([depth, draw.randint(0, depth)])) for slot in range(requests)]
+        entries = [PlanEntry(slot, 1, draw.choice([depth, draw.randint(0, depth)])) for slot in range(requests)]
         drafting = [entry.slot for entry in entries if entry.drafts]
         for slot in range(requests, min(requests + draw.choice([0, 0, 1, 2]), limits.slots)):
-            entries.append(Entry(slot, int((limits.rows // 4) ** draw.random()), sample=draw.random() < 0.5))
+            entries.append(PlanEntry(slot, int((limits.rows // 4) ** draw.random()), sample=draw.random() < 0.5))
         yield Plan(entries, drafting, max(entry.drafts for entry in entries))

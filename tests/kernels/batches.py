@@ -28,7 +28,7 @@ def make_rows(kernels, state, runs):
     starts = torch.tensor([0] + [count for _, _, count in runs]).cumsum(0).int()
     for slot, first, _ in runs:
         state.fields[slot, k.LENGTH] = first
-    positions, tokens, cells = torch.zeros(3, len(slots), dtype=torch.int32)
-    rows = k.Rows(state, slots, starts, max(count for _, _, count in runs), positions, positions, tokens, cells)
+    positions, tokens, slot_mapping = torch.zeros(3, len(slots), dtype=torch.int32)
+    rows = k.Rows(state, slots, starts, max(count for _, _, count in runs), positions, positions, tokens, slot_mapping)
     kernels.lay_out(rows, offsets)
     return rows

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.models.driving import generate, open_runner, some_tokens
+from tests.support.runners import generate, open_runner, some_tokens
 from twostroke.kernels.cpu import CpuKernels
 from twostroke.kernels.cpu.processor import HAS_INT16_DOT
 

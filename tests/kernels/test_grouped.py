@@ -5,16 +5,15 @@ import torch
 from torch.testing import assert_close
 
 from tests.kernels.batches import make_rows, make_slots
-from twostroke.kernels.cpu.grouped import CpuGroupedKernels
-from twostroke.kernels.grouped import LatentHeads, Routing
-from twostroke.kernels.interface import Norm
-from twostroke.kernels.reference.grouped import ReferenceGroupedKernels
+from twostroke.kernels.cpu.backend import CpuKernels
+from twostroke.kernels.interface import MLAHeads, Norm, Routing
+from twostroke.kernels.reference import ReferenceKernels
 
 
 @pytest.fixture
 def sets():
     torch.manual_seed(0)
-    return CpuGroupedKernels(threads=2), ReferenceGroupedKernels()
+    return CpuKernels(threads=2), ReferenceKernels()
 
 
 def route(kernels, logits, routing, count):
@@ -61,14 +60,14 @@ def test_latent_attention_at_deepseek_s_sizes(sets, first_key):
     queries, rank, rotated, runs = 17, 512, 64, [(1, 0, 53), (0, 0, 1)]
     angles = torch.rand(64, rotated // 2) * 6
     rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-    heads = LatentHeads(queries, rank, rotated, 0.07, rope, Norm(torch.rand(rank) + 0.5, 1e-6), first_key)
+    heads = MLAHeads(queries, rank, rotated, 0.07, rope, Norm(torch.rand(rank) + 0.5, 1e-6), first_key)
     kv, rotary, absorbed = (torch.randn(54, width) for width in (rank + rotated, queries * rotated, queries * rank))
     found = []
     for kernels in sets:
-        rows, cache = make_rows(kernels, make_slots(2, 64), runs), kernels.latent_cache(9, rank, rotated)
+        rows, cache = make_rows(kernels, make_slots(2, 64), runs), kernels.mla_cache(9, rank, rotated)
         turned, out = rotary.clone(), torch.empty_like(absorbed)
-        kernels.latent_write(kv.clone(), turned, rows, heads, cache)
-        kernels.latent_attention(absorbed, turned, rows, heads, cache, out)
+        kernels.mla_write(kv.clone(), turned, rows, heads, cache)
+        kernels.mla_attention(absorbed, turned, rows, heads, cache, out)
         found.append(out)
     assert_close(*found, atol=1e-4, rtol=0)
     assert found[0][-1].any() == (first_key == 0)

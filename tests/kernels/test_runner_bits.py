@@ -7,8 +7,8 @@ import torch
 
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.engine.loading import load_runner
-from twostroke.engine.plan import Entry, Plan
+from twostroke.engine.loader.runner_loader import load_runner
+from twostroke.engine.runner.plan import Plan, PlanEntry
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = random.Random(0).choices(range(3, 259), k=48)
@@ -22,8 +22,8 @@ def logits_and_pages(runner, pieces, verify=False, company=0):
     logits, done = [], 0
     for count in pieces:
         runner.write_tokens(0, done, TOKENS[done:])
-        own = Entry(0, 1, count - 1, forced=count - 1) if verify else Entry(0, count, scored=count - 1)
-        others = [Entry(slot, 1 + slot % 3) for slot in range(1, company + 1)]
+        own = PlanEntry(0, 1, count - 1, forced=count - 1) if verify else PlanEntry(0, count, scored=count - 1)
+        others = [PlanEntry(slot, 1 + slot % 3) for slot in range(1, company + 1)]
         runner.step(Plan([*others, own], before_sampling=lambda view: logits.append(view.values[company:].clone())))()
         done += count
     return torch.cat(logits), runner.export_pages([1, 2, 3])

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from twostroke.cluster.messages import Cancel, Open, TextOptions, Tokens
+from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.cluster.tokenizer import load_tokenizer
-from twostroke.router.detokenizer import Detokenizer
-from twostroke.router.detokenizer_work import DetokenizerWork
-from twostroke.router.matcher import Matcher
-from twostroke.router.vocabulary import Vocabulary
+from twostroke.detokenizer.worker import DetokenizerWork
+from twostroke.text.detokenizer import Detokenizer
+from twostroke.text.stop_strings import Matcher
+from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.tokenizer import load_tokenizer
 
 EOS = 2
 
@@ -19,7 +19,7 @@ EOS = 2
 class Text:
     def __init__(self, folder):
         self.tokenizer = load_tokenizer(folder)
-        self.vocabulary = Vocabulary(self.tokenizer)
+        self.vocabulary = TokenBytes(self.tokenizer)
         self.by_bytes = {self.vocabulary[token]: token for token in range(self.tokenizer.get_vocab_size())}
 
     def ids(self, text):
@@ -213,10 +213,10 @@ def test_state_lifetime(byte_level):
     work.handle(Open("long", 0, [], [], 0, options, params))
     for index in range(100_000):
         work.handle(Open(str(index), 0, [], [], 0, options, params))
-        work.handle(Tokens(str(index), 0, 0, long[:1], "length") if index % 3 else Cancel(str(index), 0))
+        work.handle(Output(str(index), 0, 0, long[:1], "length") if index % 3 else Cancel(str(index), 0))
         if index % 100 == 0:
             position = index // 100
-            work.handle(Tokens("long", 0, position, [long[position]], "length" if position == 999 else None))
+            work.handle(Output("long", 0, position, [long[position]], "length" if position == 999 else None))
     assert "".join(pieces) == "天気🦜" * 100
     assert work.held() == []
     assert all(not value for value in vars(work).values() if type(value) is dict)

@@ -7,17 +7,17 @@ import sys
 
 import pytest
 
-from twostroke.cluster.checkpoint import Checkpoint, resolve
+from twostroke.checkpoint.hub import Checkpoint, resolve
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.tokenizer import load_tokenizer
 from twostroke.router.api.answer import Context
 from twostroke.router.api.body import validate
-from twostroke.router.api.chat_completions import ChatAnswer
-from twostroke.router.api.completions import CompletionAnswer
 from twostroke.router.api.errors import ApiError
-from twostroke.router.api.schemas import ChatRequest, CompletionRequest
+from twostroke.router.api.openai.chat_completions import ChatAnswer
+from twostroke.router.api.openai.completions import CompletionAnswer
+from twostroke.router.api.openai.schemas import ChatRequest, CompletionRequest
 from twostroke.router.api.served_model import ServedModel
+from twostroke.text.tokenizer import load_tokenizer
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HI = [{"role": "user", "content": "Hi"}]
@@ -225,7 +225,7 @@ def test_a_malformed_config_is_named(tmp_path, rope):
 def test_a_damaged_tokenizer_cache_is_rebuilt(byte_level, tmp_path, monkeypatch):
     expected = load_tokenizer(byte_level).to_str()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("twostroke.cluster.tokenizer._digest", lambda folder: "entry")
+    monkeypatch.setattr("twostroke.text.tokenizer._digest", lambda folder: "entry")
     entry = tmp_path / "twostroke" / "tokenizers" / "entry.json"
     entry.parent.mkdir(parents=True)
     entry.write_text('{"pipeline": "cut sh')
@@ -235,7 +235,7 @@ def test_a_damaged_tokenizer_cache_is_rebuilt(byte_level, tmp_path, monkeypatch)
 
 def test_the_router_imports_neither_torch_nor_transformers(byte_level):
     program = (
-        "import sys, twostroke.router.main as main, twostroke.router.detokenizer_main;"
+        "import sys, twostroke.router.main as main, twostroke.detokenizer.worker;"
         "main.ServedModel(main.Settings(model=sys.argv[1]));"
         "print({'torch', 'transformers', 'numba'} & set(sys.modules))"
     )

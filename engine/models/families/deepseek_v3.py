@@ -3,15 +3,15 @@
 from twostroke.engine.models.config import Config, architecture
 from twostroke.engine.models.families import llama
 from twostroke.engine.models.rope import read_rope, rope_parameters, yarn_gain
-from twostroke.engine.models.spec import Architecture, AttentionSpec, ExpertsSpec, LatentSpec, LayerSpec
+from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MLASpec, MoESpec
 
 
-def attention(config: Config) -> LatentSpec:
+def attention(config: Config) -> MLASpec:
     plain, rotated = config.whole("qk_nope_head_dim"), config.whole("qk_rope_head_dim")
     scale, scaling = (plain + rotated) ** -0.5, rope_parameters(config)
     if scaling.get("rope_type") != "default" and scaling.get("mscale_all_dim"):
         scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
-    return LatentSpec(
+    return MLASpec(
         queries=config.whole("num_attention_heads"),
         query_rank=config.whole("q_lora_rank", 0, low=0) or None,
         rank=config.whole("kv_lora_rank"),
@@ -24,7 +24,7 @@ def attention(config: Config) -> LatentSpec:
     )
 
 
-def experts(config: Config) -> ExpertsSpec:
+def experts(config: Config) -> MoESpec:
     for key, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         if config.get(key) not in (None, supported):
             raise config.fault(f"{key} must be {supported}")
@@ -33,7 +33,7 @@ def experts(config: Config) -> ExpertsSpec:
     if count % groups or (groups > 1 and count < 2 * groups):
         raise config.fault(f"{count} experts cannot form {groups} equal groups of two or more")
     top_groups = config.whole("topk_group", 1, high=groups)
-    return ExpertsSpec(
+    return MoESpec(
         count=count,
         picked=config.whole("num_experts_per_tok", high=count // groups * top_groups),
         inner=inner,
@@ -46,7 +46,7 @@ def experts(config: Config) -> ExpertsSpec:
     )
 
 
-def with_experts(config: Config, heads: AttentionSpec | LatentSpec) -> Architecture:
+def with_experts(config: Config, heads: AttentionSpec | MLASpec) -> Architecture:
     dense = config.whole("first_k_dense_replace", low=0)
     layers = (LayerSpec(heads, llama.mlp(config) if i < dense else experts(config)) for i in range(config.depth))
     named = config.with_defaults(num_nextn_predict_layers=config.get("num_mtp_layers"))

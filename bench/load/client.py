@@ -1,0 +1,147 @@
+"""The HTTP side of a benchmark: one OpenAI-compatible server, and what it says about itself."""
+
+import asyncio
+import contextlib
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from yarl import URL
+
+from twostroke.bench.load import workloads
+from twostroke.bench.load.options import Options
+from twostroke.bench.load.stream import Outcome, StreamReader, error_message
+from twostroke.cluster.errors import UserError
+from twostroke.text.prompt_file import Message
+
+ACCEPTANCE_HEADER = "x-twostroke-acceptance"
+
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, root: str, model: str) -> None:
+        self.root = root
+        self.model = model
+        self._session = session
+
+    async def complete(
+        self, messages: Sequence[Message], max_tokens: int, seed: int, options: Options, into: Outcome | None = None
+    ) -> Outcome:
+        """Stream one answer. A failure of any kind comes back in the outcome; pass `into` to watch it fill."""
+        url = f"{self.root}/v1/{'chat/' if options.chat else ''}completions"
+        body = json.dumps(self._body(messages, max_tokens, seed, options)).encode()
+        timeout = aiohttp.ClientTimeout(sock_connect=options.timeout, sock_read=options.timeout)
+        outcome = into or Outcome()
+        outcome.sent = time.perf_counter()
+        reader = StreamReader(outcome)
+        try:
+            async with self._session.post(url, data=body, timeout=timeout, allow_redirects=False) as response:
+                outcome.synthetic = response.headers.get(ACCEPTANCE_HEADER, "").startswith("synthetic")
+                if response.status != 200:
+                    outcome.error = f"HTTP {response.status}: {error_message(await response.content.read(2**16))}"
+                elif response.content_type == "application/json":
+                    outcome.error = "the server answered without streaming"
+                else:
+                    await _read_stream(response.content, reader)
+        except TimeoutError:
+            outcome.error = f"nothing arrived for {options.timeout:g} s"
+        except _NETWORK_ERRORS as error:
+            outcome.error = f"connection failed: {type(error).__name__}"
+        reader.close(time.perf_counter())
+        return outcome
+
+    async def cluster(self) -> dict[str, Any]:
+        """twostroke's `/cluster`; empty for any other server."""
+        with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
+            status, body = await self._get("/cluster")
+            if status == 200 and isinstance(described := json.loads(body), dict):
+                return described
+        return {}
+
+    async def counters(self) -> dict[str, float]:
+        """The vLLM-named counters of `/metrics`, each summed over its labels; empty where there are none."""
+        totals: dict[str, float] = {}
+        with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
+            _, body = await self._get("/metrics")
+            lines = re.findall(r"(?m)^vllm:\w+_total\b.*\n?", body.decode())
+            for family in text_string_to_metric_families("".join(lines)):
+                for sample in family.samples:
+                    totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
+        return totals
+
+    async def first_model(self) -> str:
+        try:
+            status, body = await self._get("/v1/models")
+        except _NETWORK_ERRORS as error:
+            raise UserError(f"cannot reach {self.root}: {error or 'no answer'}") from None
+        if status in (401, 403):
+            raise UserError(f"{self.root} answered HTTP {status}; give its key with --api-key")
+        try:
+            return str(json.loads(body)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise UserError(f"{self.root}/v1/models lists no model (HTTP {status}); name one with --model") from None
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        timeout = aiohttp.ClientTimeout(total=30)
+        async with self._session.get(self.root + path, timeout=timeout, allow_redirects=False) as response:
+            return response.status, await response.read()
+
+    def _body(self, messages: Sequence[Message], max_tokens: int, seed: int, options: Options) -> dict[str, Any]:
+        body = {
+            "model": self.model,
+            "messages": messages if options.chat else None,
+            "prompt": None if options.chat else "\n\n".join(message["content"] for message in messages),
+            "max_tokens": max_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "top_k": options.top_k,
+            "seed": seed if options.temperature else None,
+            "ignore_eos": workloads.ignores_eos(options) or None,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **options.extra_body,
+        }
+        return {key: value for key, value in body.items() if value is not None}
+
+
+async def _read_stream(content: aiohttp.StreamReader, reader: StreamReader) -> None:
+    while not reader.done and (chunk := await content.readany()):
+        reader.feed(chunk, time.perf_counter())
+    if not reader.outcome.error and not content.is_eof():
+        # The connection can be reused only once the body has ended, which some servers never let it do.
+        with contextlib.suppress(*_NETWORK_ERRORS):
+            await asyncio.wait_for(content.wait_eof(), 0.02)
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Client]:
+    root = server_root(url)
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if api_key:
+        if not api_key.isprintable():
+            raise UserError("--api-key must be one line of text")
+        headers["Authorization"] = f"Bearer {api_key}"
+    # No limit on connections, and idle ones go before a server would close them under a new request.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        client = Client(session, root, model or "")
+        client.model = model or await client.first_model()
+        yield client
+
+
+def server_root(url: str) -> str:
+    """`host:8000`, `http://host:8000/v1` and a whole route all name the same server."""
+    try:
+        parsed = URL(url.strip() if "://" in url else f"http://{url.strip()}")
+    except ValueError:
+        parsed = URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query_string:
+        raise UserError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
+    if parsed.user or parsed.password:
+        raise UserError("a URL goes into result files, so it must hold no password; use --api-key")
+    return re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", str(parsed), count=1)

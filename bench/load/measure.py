@@ -1,0 +1,88 @@
+"""One benchmark run, from warm-up to result."""
+
+import asyncio
+import dataclasses
+import datetime
+import time
+from typing import Any
+
+import uvloop
+
+from twostroke.bench.load import summary, workloads
+from twostroke.bench.load.client import Client, connect
+from twostroke.bench.load.options import Options
+from twostroke.bench.load.traffic import Progress, send_all
+from twostroke.cluster.errors import UserError
+
+RESULT_VERSION = 1
+COUNTER_WAIT = 3.0  # seconds that a server's counters may trail its streams
+
+Result = dict[str, Any]
+
+
+def measure(
+    url: str,
+    options: Options,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    progress: Progress | None = None,
+    detailed: bool = False,
+) -> Result:
+    conversations = workloads.build(options)
+
+    async def run() -> Result:
+        async with connect(url, model, api_key) as client:
+            return await _measure(client, conversations, options, progress, detailed)
+
+    return uvloop.run(run())
+
+
+async def _measure(
+    client: Client,
+    conversations: list[workloads.Conversation],
+    options: Options,
+    progress: Progress | None,
+    detailed: bool,
+) -> Result:
+    cluster = await client.cluster()
+    before = await client.counters()
+    if warm_ups := workloads.warm_ups(options, conversations):
+        outcomes = await send_all(client, warm_ups, dataclasses.replace(options, request_rate=None))
+        if all(outcome.error for outcome in outcomes):
+            raise UserError(f"no warm-up request to {client.root} succeeded: {outcomes[0].error}")
+        before = await _counters_after(client, before, sum(outcome.output_tokens for outcome in outcomes))
+
+    outcomes = await send_all(client, conversations, options, progress)
+    figures = summary.summarize(outcomes, options.goodput)
+    after = await _counters_after(client, before, figures["total_output_tokens"])
+
+    synthetic = cluster.get("acceptance") == "synthetic" or any(outcome.synthetic for outcome in outcomes)
+    return {
+        "version": RESULT_VERSION,
+        "date": datetime.datetime.now().strftime("%Y%m%d-%H%M%S"),
+        "backend": "openai-chat" if options.chat else "openai",
+        "base_url": client.root,
+        "model_id": client.model,
+        "num_prompts": options.num_prompts,
+        "request_rate": options.request_rate or "inf",
+        "max_concurrency": options.max_concurrency,
+        # Other servers can force acceptance too, and don't say so.
+        "acceptance": "synthetic" if synthetic else cluster.get("acceptance", "unknown"),
+        "draft": cluster.get("draft"),
+        "precision": cluster.get("precision"),
+        "options": dataclasses.asdict(options) | {"ignore_eos": workloads.ignores_eos(options)},
+        **figures,
+        **summary.speculation(before, after),
+        **(summary.details(outcomes) if detailed else {}),
+    }
+
+
+async def _counters_after(client: Client, before: dict[str, float], tokens: int) -> dict[str, float]:
+    """Read the counters once they include `tokens` more, so that no run's drafts land in the next one's figures."""
+    name, deadline = "vllm:generation_tokens_total", time.monotonic() + COUNTER_WAIT
+    while True:
+        counters = await client.counters()
+        if name not in counters or counters[name] - before.get(name, 0) >= tokens or time.monotonic() > deadline:
+            return counters
+        await asyncio.sleep(0.05)

@@ -1,0 +1,124 @@
+"""The tables of the peers benchmark: medians over rounds, and ratios within one run."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from twostroke.bench.load.report import figure, print_table
+from twostroke.bench.peers.rows import LOADS
+from twostroke.bench.peers.servers import NAMES, OURS
+
+PEERS_AT_16_BITS = ("llama-f16", "llama-bf16", "vllm", "vllm-preloaded")
+SAME_TEXT = ("twostroke", "twostroke-no-draft", "twostroke-prefill0")
+
+Run = dict[str, Any]
+
+
+def median(run: Run, server: str, row: str, *path: str) -> float | None:
+    found = []
+    for result in run["results"]:
+        if (result["server"], result["row"]) == (server, row) and "error" not in result:
+            for key in path:
+                result = result[key]
+            if result is not None:
+                found.append(result)
+    return float(statistics.median(found)) if found else None
+
+
+def faster_peer(run: Run, row: str) -> str | None:
+    speeds = {peer: speed for peer in PEERS_AT_16_BITS if (speed := median(run, peer, row, "output_throughput"))}
+    return max(speeds, key=speeds.__getitem__, default=None)
+
+
+def ratio_to_peer(run: Run, row: str, key: str) -> float | None:
+    peer = faster_peer(run, row)
+    return _ratio(median(run, "twostroke", row, key), median(run, peer, row, key)) if peer else None
+
+
+def print_run(run: Run) -> None:
+    measured = {(result["server"], result["row"]) for result in run["results"]}
+    rows = [row for row in LOADS if any(row == each for _, each in measured)]
+    servers = [name for name in NAMES if any((name, row) in measured for row in rows)]
+    rounds = max((result["round"] for result in run["results"]), default=0)
+    print(f"\n{run['model']} on {run['cores']} cores of {run['processor']}; medians of {rounds} rounds")
+    if limits := run.get("limits"):
+        print(f"Measured limits: {limits['bytes_per_second'] / 1e9:.1f} GB/s, {limits['flops'] / 1e9:.0f} GFLOP/s")
+    if rows:
+        _print_metric(run, "Output tokens/s", "output_throughput", servers, rows)
+        _print_metric(run, "Time to first token, ms", "median_ttft_ms", servers, rows)
+    _print_gaps(run)
+    print()
+    for line in _findings(run, rows):
+        print(line)
+
+
+def _print_metric(run: Run, title: str, key: str, servers: Sequence[str], rows: Sequence[str]) -> None:
+    def line(label: str, cell: Callable[[str], str]) -> list[str]:
+        return [label, *map(cell, rows)]
+
+    table = [[server, *(figure(median(run, server, row, key)) for row in rows)] for server in servers]
+    table.append(line("twostroke / faster peer", lambda row: figure(ratio_to_peer(run, row, key), 2)))
+    if key == "output_throughput":
+        table.append(line("faster peer", lambda row: faster_peer(run, row) or "-"))
+        length = "spec_decode_acceptance_length"
+        table.append(line("twostroke's AL", lambda row: figure(median(run, "twostroke", row, length), 2)))
+    print()
+    print_table([title, *(f"{LOADS[row].workload}, {LOADS[row].streams}" for row in rows)], table)
+
+
+def _print_gaps(run: Run) -> None:
+    table = []
+    for server in NAMES:
+        quiet, busy = (median(run, server, "gap", span, "p99") for span in ("quiet", "busy"))
+        if quiet and busy:
+            longest, rate = (
+                median(run, server, "gap", "busy", "max"),
+                median(run, server, "gap", "long_prompts_per_second"),
+            )
+            table.append([server, figure(quiet), figure(busy), figure(busy / quiet), figure(longest), figure(rate)])
+    if table:
+        print()
+        print_table(["Event gap, ms", "p99 quiet", "p99 busy", "ratio", "longest", "long prompts/s"], table)
+
+
+def _findings(run: Run, rows: Sequence[str]) -> list[str]:
+    lines = []
+    int8 = (median(run, server, "chat1", "output_throughput") for server in ("twostroke-int8", "llama-q8"))
+    if ratio := _ratio(*int8):
+        lines.append(f"int8 against Q8_0, one chat stream: {ratio:.2f} times")
+    if limits := run.get("limits"):
+        if tpot := median(run, "twostroke-no-draft", "chat1", "median_tpot_ms"):
+            share = run["weight_bytes"] / (tpot / 1000) / limits["bytes_per_second"]
+            lines.append(
+                f"Without drafts, one stream keeps pace with all its 16-bit weights at {share:.0%} of the bandwidth"
+            )
+        ttft, tokens, count = (
+            median(run, "twostroke", "long1", key) for key in ("mean_ttft_ms", "total_input_tokens", "completed")
+        )
+        if ttft and tokens and count:
+            rate = tokens / count / (ttft / 1000)
+            share = 2 * run["layer_parameters"] * rate / limits["flops"]
+            lines.append(f"Long prompts: {rate:,.0f} tokens/s, whose matrix products are {share:.0%} of the FLOP/s")
+    if memory := run.get("memory"):
+        lines.append(f"Memory (PSS) of our {memory['processes']} processes: {memory['pss_bytes'] / 1e9:.2f} GB")
+    if "second_start_seconds" in run:
+        lines.append(f"A second start answers its first request after {run['second_start_seconds']:.1f} s")
+    if "idle_cores" in run:
+        lines.append(f"The waiting servers together used {run['idle_cores']:.1%} of a core")
+
+    texts: dict[tuple[str, int], list[str]] = {}
+    for result in run["results"]:
+        if result["server"] in SAME_TEXT and result["row"] in rows and "error" not in result:
+            texts.setdefault((result["row"], result["round"]), []).append(result["text_sha256"])
+    if compared := [digests for digests in texts.values() if len(digests) > 1]:
+        same = sum(len(set(digests)) == 1 for digests in compared)
+        lines.append(f"Our 16-bit arms wrote the same text in {same} of {len(compared)} comparisons")
+    if not any(result["server"] not in OURS for result in run["results"]):
+        lines.append("No peer ran: see --llama-env and --vllm-env")
+    return lines + [
+        f"FAILED: {each['server']}, {each['row']}: {each['error']}" for each in run["results"] if "error" in each
+    ]
+
+
+def _ratio(ours: float | None, theirs: float | None) -> float | None:
+    return ours / theirs if ours and theirs else None

@@ -1,0 +1,91 @@
+"""What a folder's safetensors files hold, read without torch, so that the launcher can check a model early."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from twostroke.checkpoint.hub import read_json
+from twostroke.cluster.errors import UserError
+
+FINGERPRINT_VALUES = 1024  # from the first row of each tensor
+PRECISIONS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
+NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    offset: int
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in _weight_files(folder):
+        for name, stored in _read_header(path).items():
+            if name in tensors:
+                raise UserError(f"the tensor {name} is in both {tensors[name].path} and {path.name}")
+            tensors[name] = stored
+    if not tensors:
+        raise UserError(f"{folder} has no weights in safetensors format")
+    return tensors
+
+
+def fingerprint(folder: Path) -> str:
+    """Identifies a model's weights, whatever its name or sharding, from a sample of every tensor."""
+    digest = hashlib.sha256()
+    for name, stored in sorted(list_tensors(folder).items()):
+        digest.update(f"{name}{list(stored.shape)}".encode() + _sample(stored).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def stored_precision(tensors: Iterable[Stored]) -> str:
+    """The floating type that holds the most values."""
+    counts: Counter[str] = Counter()
+    for stored in tensors:
+        if stored.dtype in PRECISIONS:
+            counts[PRECISIONS[stored.dtype]] += math.prod(stored.shape)
+    return max(counts, key=counts.__getitem__, default="")
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Some folders hold the weights twice, as Mistral's do in consolidated.safetensors."""
+    index = folder / "model.safetensors.index.json"
+    weight_map = read_json(index).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{index}: weight_map must map tensors to files")
+    if weight_map:
+        return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+    whole = sorted(folder.glob("model.safetensors"))
+    return whole or sorted(folder.glob("*.safetensors"))
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "np"), path.open("rb") as file:  # the library validates it, but tells no offsets
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
+
+
+def _sample(stored: Stored) -> np.ndarray:
+    row = math.prod(stored.shape[1:] if len(stored.shape) > 1 else stored.shape)
+    count = min(row, math.prod(stored.shape), FINGERPRINT_VALUES)
+    if stored.dtype == "BF16":
+        return np.fromfile(stored.path, "<u2", count, offset=stored.offset).astype("<u4") << 16
+    dtype = NUMPY_TYPES.get(stored.dtype, "u1")  # 8-bit floats count by their bytes
+    return np.fromfile(stored.path, dtype, count, offset=stored.offset).astype("<f4")

@@ -1,0 +1,115 @@
+"""The detokenizer process's state machine: `Output` from any worker in, `Output` in order out."""
+
+import logging
+from dataclasses import dataclass, field
+
+import zmq
+
+from twostroke.checkpoint.fingerprint import text_fingerprint
+from twostroke.checkpoint.hub import Checkpoint
+from twostroke.cluster.member import MemberLoop
+from twostroke.cluster.messages import Cancel, Held, Key, Message, Open, Output, Ping, Stats
+from twostroke.cluster.settings import Settings
+from twostroke.cluster.work import Outbox
+from twostroke.text.detokenizer import Detokenizer
+from twostroke.text.token_bytes import TokenBytes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Sequence:
+    attempt: int
+    detokenizer: Detokenizer
+    position: int
+    unsent: str  # replayed text that the router has not had
+    ahead: dict[int, Output] = field(default_factory=dict)  # by position
+
+
+class DetokenizerWork:
+    def __init__(self, vocabulary: TokenBytes, outbox: Outbox) -> None:
+        self._vocabulary = vocabulary
+        self._outbox = outbox
+        self._open: dict[str, _Sequence] = {}
+        # Tokens can overtake their `Open`, which comes another way. Late ones look the same, so they last two pings.
+        self._unclaimed: dict[Key, list[Output]] = {}
+        self._unclaimed_before: dict[Key, list[Output]] = {}
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case Output():
+                self._on_tokens(message)
+            case Open():
+                self._on_open(message)
+            case Cancel(request, attempt) if request in self._open and self._open[request].attempt == attempt:
+                del self._open[request]
+            case Ping():
+                self._unclaimed_before, self._unclaimed = self._unclaimed, {}
+
+    def step(self) -> None:
+        """Everything is done as it arrives."""
+
+    def timeout(self) -> None:
+        return None
+
+    def held(self) -> list[Held]:
+        return [Held(request, sequence.attempt, sequence.position) for request, sequence in self._open.items()]
+
+    def held_count(self) -> int:
+        return len(self._open)
+
+    def stats(self) -> Stats:
+        return Stats({}, {})
+
+    def _on_open(self, message: Open) -> None:
+        known = self._open.get(message.request)
+        if known is not None and known.attempt >= message.attempt:
+            return
+        log.debug("request %s: attempt %d opened", message.request, message.attempt)
+        options, params = message.options, message.params
+        detokenizer = Detokenizer(
+            self._vocabulary,
+            message.prompt_tail if options.continues_prompt else (),
+            stop=options.stop,
+            stop_token_ids=params.stop_token_ids,
+            min_tokens=params.min_tokens,
+            include_stop=options.include_stop,
+            skip_special=options.skip_special_tokens,
+        )
+        unsent = detokenizer.feed(message.output).text[message.characters_sent :]
+        self._open[message.request] = _Sequence(message.attempt, detokenizer, len(message.output), unsent)
+        key = (message.request, message.attempt)
+        for tokens in self._unclaimed_before.pop(key, []) + self._unclaimed.pop(key, []):
+            self._on_tokens(tokens)
+
+    def _on_tokens(self, tokens: Output) -> None:
+        sequence = self._open.get(tokens.request)
+        if sequence is None or sequence.attempt < tokens.attempt:
+            self._unclaimed.setdefault((tokens.request, tokens.attempt), []).append(tokens)
+        elif sequence.attempt == tokens.attempt and tokens.position >= sequence.position:
+            sequence.ahead[tokens.position] = tokens
+            while (following := sequence.ahead.pop(sequence.position, None)) is not None:
+                _add_text(sequence, following)
+                self._outbox.to_router(following)
+                if following.finish is not None:
+                    del self._open[tokens.request]
+                    return
+
+
+def _add_text(sequence: _Sequence, output: Output) -> None:
+    piece = sequence.detokenizer.feed(output.tokens, last=output.finish is not None)
+    output.text, sequence.unsent = sequence.unsent + piece.text, ""
+    sequence.position += piece.used
+    if piece.stop is not None:
+        output.finish, output.stop = "stop", piece.stop if isinstance(piece.stop, str) else None
+    output.tokens, output.accepted = output.tokens[: piece.used], min(output.accepted, piece.used)
+    output.logprobs = output.logprobs and output.logprobs[: piece.used]
+
+
+def run(settings: Settings) -> None:
+    loop = MemberLoop(settings, "detokenizer")
+    inbox = loop.network.socket(zmq.PULL)
+    address = loop.network.bind(inbox)
+    checkpoint = Checkpoint.open(settings.model, weights=False)
+    work = DetokenizerWork(TokenBytes.load(checkpoint.folder), loop)
+    loop.run(work, loop.introduction(text_fingerprint(checkpoint), (address,)), inbox)

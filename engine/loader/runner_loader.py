@@ -1,0 +1,108 @@
+"""From settings to a runner: picks the kernels, loads the weights and sizes the buffers."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+import psutil
+import torch
+
+from twostroke.checkpoint.hub import Checkpoint
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.settings import Settings
+from twostroke.engine.distributed.collectives import ALONE, Ranks
+from twostroke.engine.loader.model_loader import LoadedModel, load_model
+from twostroke.engine.runner.plan import Limits
+from twostroke.engine.runner.runner import Runner
+from twostroke.engine.runner.slots import slot_width
+from twostroke.kernels.interface import Kernels
+
+MOST_AUTO_DRAFTS = 12
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 4096
+CPU_POOL_SHARE = 0.125  # of the host's memory; a page costs nothing until it is first used
+
+
+def uses_gpu(settings: Settings) -> bool:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda was asked for, but torch finds no GPU")
+    return settings.device == "cuda" or (
+        settings.device == "auto" and settings.kernels in ("auto", "gpu") and torch.cuda.is_available()
+    )
+
+
+def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Kernels:
+    on_gpu = uses_gpu(settings)
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
+    torch.set_num_threads(1)  # the kernels bring their own threads, and torch's would spin against them
+    if settings.kernels == "reference":
+        if on_gpu or settings.quantize or settings.draft_quantize:
+            raise UserError("--kernels reference runs on a CPU only, and without --quantize or --draft-quantize")
+        from twostroke.kernels.reference import ReferenceKernels
+
+        return ReferenceKernels()
+    if on_gpu or settings.kernels == "gpu":
+        if find_spec("triton") is None:
+            raise UserError("the gpu kernels need Triton: pip install triton")
+        if not on_gpu:
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+        from twostroke.engine.loader.gpu import make_gpu_kernels
+
+        return make_gpu_kernels(settings, stored, rank if on_gpu else None)
+    from twostroke.kernels.cpu.backend import CpuKernels
+    from twostroke.kernels.cpu.processor import HAS_BF16_DOT
+
+    if settings.activations == "bfloat16" and not HAS_BF16_DOT:
+        raise UserError("--activations bfloat16 needs a processor with AVX-512 BF16, which this one lacks")
+    return CpuKernels.for_checkpoint(stored, settings.activations, settings.kv_dtype, settings.threads)
+
+
+def count_pages(settings: Settings, loaded: LoadedModel, tokens: int) -> int:
+    """The size of a pool in the host's memory."""
+    if settings.kv_tokens is not None:
+        return settings.kv_tokens // PAGE_TOKENS
+    caches = loaded.model.make_caches(1) + (loaded.draft.make_caches(1) if loaded.draft else [])
+    page_bytes = sum(cache.nbytes for cache in caches)
+    affordable = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.tp // page_bytes
+    return min(affordable, settings.max_running * (tokens // PAGE_TOKENS + 2))
+
+
+def load_runner(settings: Settings) -> Runner:
+    if settings.tp == 1:
+        return load_rank(settings)
+    from twostroke.engine.executor.executor import start
+
+    return start(settings)
+
+
+def load_rank(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | None = None) -> Runner:
+    """One rank's share of a worker, on `kernels` or else on those that the settings name."""
+    checkpoint = Checkpoint.open(settings.model, weights=settings.load_format != "dummy")
+    kernels = kernels or make_kernels(settings, checkpoint, ranks.rank)
+    try:
+        return _load(settings, checkpoint, kernels, ranks)
+    except torch.OutOfMemoryError as error:
+        if kernels.device.type == "cpu":
+            raise
+        cause = ". ".join(str(error).split(". ")[1:3])  # what was asked for, and what the GPU has
+        raise UserError(
+            f"too little GPU memory to load {settings.model} ({cause}). "
+            "Raise --tp, lower --step-tokens, free the GPU, or on one GPU use --prefill 0"
+        ) from None
+
+
+def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Runner:
+    on_cpu = kernels.device.type == "cpu"
+    tokens = checkpoint.max_model_len(settings.max_model_len)
+    schedule = settings.draft_schedule
+    drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
+    step_tokens = settings.step_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
+    limits = Limits(settings.max_running, max(step_tokens, drafts + 1), tokens, drafts, pages=0)
+    loaded = load_model(settings, checkpoint, kernels, slot_width(limits), ranks)
+    limits = replace(limits, drafts=min(drafts, loaded.most_drafts))
+    if on_cpu:
+        limits = replace(limits, pages=ranks.least(count_pages(settings, loaded, tokens)))
+        return Runner(kernels, loaded.model, loaded.draft, limits, loaded.identity)
+    from twostroke.engine.loader.gpu import start_on_gpu
+
+    return start_on_gpu(settings, kernels, loaded, limits, ranks)

@@ -1,0 +1,125 @@
+"""What the golden table says about one launch: the planner's prior, or the synthetic acceptance lengths."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from twostroke.checkpoint.hub import read_json
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.settings import Settings
+from twostroke.golden.row import UNNAMED_DRAFT, CostCurve, Row, draft_key, list_cells, model_key, on_off
+from twostroke.golden.table import load_rows
+
+
+@dataclass(frozen=True)
+class Golden:
+    """The rows of one model and draft. `thinking` is a request's own mode; None means the launch's."""
+
+    rows: Mapping[bool, Row] = field(default_factory=dict)
+    default_thinking: bool = False
+    synthetic: bool = False
+    forced_length: float | None = None  # --acceptance AL
+
+    def row(self, thinking: bool | None = None) -> Row | None:
+        return self.rows.get(self.default_thinking if thinking is None else thinking)
+
+    def prior(self, thinking: bool | None = None) -> CostCurve:
+        """Draft length -> AL. It may be empty, have gaps, or fall."""
+        row = self.row(thinking) or self.row()
+        return row.lengths if row else {}
+
+    def synthetic_length(self, draft_length: int, thinking: bool | None = None) -> float:
+        """The AL to average at one of the draft lengths that `resolve` checked."""
+        if draft_length == 0:
+            return 1.0
+        if self.forced_length is not None:
+            return self.forced_length
+        return self.prior(thinking).get(draft_length) or self.prior()[draft_length]
+
+    @property
+    def label(self) -> str:
+        """For banners and result files."""
+        if not self.synthetic:
+            return "real"
+        if self.forced_length is not None:
+            return f"synthetic (AL {self.forced_length:g})"
+        return f"synthetic (golden AL of {self.rows[self.default_thinking].name})"
+
+
+def resolve(settings: Settings) -> Golden:
+    """Look the launch up, reading no weights. Raises UserError when it asks for a cell that doesn't exist."""
+    table = load_rows(settings.golden_table)
+    schedule = settings.draft_schedule
+    if not settings.synthetic or schedule is None:  # Settings refuses synthetic acceptance without a schedule
+        return _select(table, settings, required=settings.golden_model is not None)
+
+    lengths = [length for length in schedule.lengths if length > 0]
+    if settings.acceptance != "golden":
+        return Golden(synthetic=True, forced_length=_forced_length(lengths, table, settings))
+
+    found = _select(table, settings, required=True)
+    row = found.rows[found.default_thinking]
+    if missing := [length for length in lengths if length not in row.lengths]:
+        raise UserError(
+            f"the golden table has no cell for {row.name} at draft length {', '.join(map(str, missing))}, "
+            f"and nothing is interpolated. Cells that exist: {_cells_near(table, settings)}"
+        )
+    return Golden(found.rows, found.default_thinking, synthetic=True)
+
+
+def draft_names(draft: str) -> list[str]:
+    """The names under which a table may file `--draft`, best first."""
+    if draft == "none":
+        return []
+    if draft == "auto":
+        return ["mtp"]
+    if draft in ("mtp", "lookup"):
+        return [draft]
+    folder = Path(draft).expanduser()
+    config = read_json(folder / "config.json") if folder.is_dir() else {}
+    described = f"{folder.name} {config.get('architectures')} {config.get('speculators_model_type')}".casefold()
+    kind = next((kind for kind in ("eagle3", "dspark", "dflash") if kind in described), "mtp")
+    return [draft_key(model_key(draft)), kind]
+
+
+def _select(table: list[Row], settings: Settings, *, required: bool) -> Golden:
+    model = settings.golden_model or settings.model
+    candidates = _rows_of(table, model)
+    drafts = sorted({draft_key(row.draft) for row in candidates})
+    wanted = [draft_key(settings.golden_draft)] if settings.golden_draft else draft_names(settings.draft)
+    draft = next((name for name in (*wanted, UNNAMED_DRAFT) if wanted and name in drafts), None)
+    if draft is None and settings.golden_model and not settings.golden_draft and len(drafts) == 1:
+        draft = drafts[0]  # a borrowed row stands in for whatever draft runs here
+    rows = {row.thinking: row for row in candidates if draft_key(row.draft) == draft}
+
+    # InferenceX's own default is thinking on.
+    thinking = True in rows if settings.thinking is None else settings.thinking == "on"
+    if required and thinking not in rows:
+        asked = f"draft {draft or (wanted[0] if wanted else 'none')}"
+        if settings.thinking is not None:
+            asked += f", thinking {on_off(thinking)}"
+        raise UserError(
+            f"the golden table has no row for {model} ({asked}); choose one with --golden-model, --golden-draft and "
+            f"--thinking, or measure it with `twostroke golden collect`. "
+            f"Cells that exist: {_cells_near(table, settings)}"
+        )
+    return Golden(rows, thinking)
+
+
+def _forced_length(lengths: list[int], table: list[Row], settings: Settings) -> float:
+    value = float(settings.acceptance)
+    shortest = min(lengths, default=0)
+    if not 1 <= value <= shortest + 1:
+        raise UserError(
+            f"--acceptance {value:g} is outside 1..{shortest + 1}, the range of draft length {shortest}. "
+            f"Golden cells that exist: {_cells_near(table, settings)}"
+        )
+    return value
+
+
+def _rows_of(table: Iterable[Row], model: str) -> list[Row]:
+    return [row for row in table if model_key(row.model) == model_key(model)]
+
+
+def _cells_near(table: list[Row], settings: Settings) -> str:
+    return list_cells(_rows_of(table, settings.golden_model or settings.model) or table)

@@ -1,0 +1,157 @@
+"""Reads golden tables, in our format or InferenceX's, and writes ours."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from twostroke.cluster import files, values
+from twostroke.cluster.errors import UserError
+from twostroke.golden.row import UNNAMED_DRAFT, CostCurve, Row
+
+VERSION = 1
+SHIPPED_TABLE = Path(__file__).with_name("table.yaml")
+
+_ROW_KEYS = [field.name for field in dataclasses.fields(Row)]
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "presence_penalty")
+
+
+def load_rows(path: str | Path | None = None) -> list[Row]:
+    """The rows of a file, of every YAML file in a folder, or of the shipped table."""
+    location = Path(path).expanduser() if path else SHIPPED_TABLE
+    if not location.is_dir():
+        return _read_file(location)
+    rows: dict[tuple[str, str, bool], Row] = {}
+    for file in sorted(location.iterdir(), key=lambda file: file.stem):
+        if file.suffix.lower() not in (".yaml", ".yml") or file.name.startswith("."):
+            continue
+        found = _read_file(file)
+        if any(row.key in rows for row in found):  # a second draft of the same kind: only its file's name tells
+            found = [dataclasses.replace(row, draft=file.stem) for row in found]
+        rows.update((row.key, row) for row in found)
+    if not rows:
+        raise UserError(f"{location} holds no golden table (*.yaml)")
+    return list(rows.values())
+
+
+def existing_rows(path: Path) -> list[Row]:
+    """The rows of a file that is about to be updated."""
+    if not path.is_file() or not path.stat().st_size:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder; name a file")
+        return []
+    if not _is_ours(files.read_yaml(path)):
+        raise UserError(f"{path} is not a golden table in twostroke's format, so it won't be rewritten")
+    return _read_file(path)
+
+
+def save_row(path: Path, row: Row) -> None:
+    """Add `row` to a table, in place of any row with its key. The file's opening comment stays."""
+    rows = {old.key: old for old in existing_rows(path)} | {row.key: row}
+    opening = re.match(r"(#.*\n)*", files.read_text(path) if path.is_file() else "")
+    files.write_text(path, (opening[0] if opening else "") + dump(rows.values()))
+
+
+def dump(rows: Iterable[Row]) -> str:
+    import yaml
+
+    entries = [{key: value for key, value in vars(row).items() if value is not None} for row in rows]
+    return yaml.safe_dump({"version": VERSION, "rows": entries}, sort_keys=False, default_flow_style=None, width=120)
+
+
+def looks_like_table(document: Any) -> bool:
+    """Tells a table from a config."""
+    if not isinstance(document, dict):
+        return False
+    inner_keys = (key for value in document.values() if isinstance(value, dict) for key in value)
+    return _is_ours(document) or any(files.normal_key(key).startswith("thinking_") for key in inner_keys)
+
+
+def _is_ours(document: Any) -> bool:
+    return isinstance(document, dict) and "rows" in map(files.normal_key, document)
+
+
+def _read_file(path: Path) -> list[Row]:
+    document = files.read_yaml(path)
+    if not looks_like_table(document):
+        raise UserError(f"{path} is not a golden table: it needs `rows`, or models with thinking_on or thinking_off")
+    rows = _our_rows(document, str(path)) if _is_ours(document) else _inferencex_rows(document, path)
+    seen = set()
+    for row in rows:
+        if row.key in seen:
+            raise UserError(f"{path} has two rows for {row.name}")
+        seen.add(row.key)
+    return rows
+
+
+def _our_rows(document: Any, source: str) -> list[Row]:
+    table = files.normal_mapping(document, source)
+    values.check_version(table, VERSION, source)
+    values.check_keys(table, ("version", "rows"), source)
+    if not isinstance(table["rows"], list):
+        raise UserError(f"{source}: rows must be a list")
+    return [_row(entry, f"{source}, row {number}") for number, entry in enumerate(table["rows"], start=1)]
+
+
+def _row(entry: Any, source: str) -> Row:
+    given = {key: value for key, value in files.normal_mapping(entry, source).items() if value is not None}
+    values.check_keys(given, _ROW_KEYS, source)
+    if missing := [key for key in ("model", "draft", "thinking", "lengths") if key not in given]:
+        raise UserError(f"{source} has no {' and no '.join(missing)}")
+    fields: dict[str, Any] = {}
+    for key, value in given.items():
+        what = f"{source}: {key}"
+        if key == "lengths":
+            fields[key] = _curve(value, source)
+        elif key == "thinking":
+            fields[key] = values.switch(value, what)
+        elif key in ("top_k", "output_len"):
+            fields[key] = values.whole_number(value, what, low=-1)
+        elif key in _SAMPLING_KEYS:
+            fields[key] = values.number(value, what)
+        else:
+            fields[key] = values.text(value, what)
+    return Row(**fields)
+
+
+def _curve(cells: Any, source: str) -> CostCurve:
+    if not isinstance(cells, dict) or not cells:
+        raise UserError(f"{source} needs `draft length: acceptance length` pairs, not {values.shown(cells)}")
+    curve: dict[int, float] = {}
+    for key, value in cells.items():
+        length = values.whole_number(key, f"{source}: a draft length", low=1)
+        if length in curve:
+            raise UserError(f"{source} gives draft length {length} twice")
+        curve[length] = values.number(value, f"{source}: the AL at draft length {length}", low=1, high=length + 1)
+    return dict(sorted(curve.items()))
+
+
+def _inferencex_rows(document: dict[Any, Any], path: Path) -> list[Row]:
+    """model -> thinking_on | thinking_off -> draft length -> AL. The draft and the sampling are only in comments."""
+    lines = (line.strip() for line in files.read_text(path).split("\n"))
+    comments = [line.lstrip("# ") for line in lines if line.startswith("#")]
+    methods = (
+        re.search(r"(?<![a-z])(mtp|eagle3|dspark|dflash)(?![a-z])", text.lower()) for text in (*comments, path.name)
+    )
+    draft = next((method[1] for method in methods if method), UNNAMED_DRAFT)
+    rows = []
+    for model, entry in document.items():
+        modes = files.normal_mapping(entry, f"{path}, {model}")
+        values.check_keys(modes, ("thinking_on", "thinking_off"), f"{path}, {model}")
+        for mode, cells in modes.items():
+            row = {"model": model, "draft": draft, "thinking": mode == "thinking_on", "lengths": cells}
+            rows.append(_row(row | _conditions(comments, mode), f"{path}, {model}, {mode}"))
+    return rows
+
+
+def _conditions(comments: list[str], mode: str) -> dict[str, str]:
+    """What the comments say of one mode. A line that opens with a mode's name speaks of that mode alone."""
+    general = [line for line in comments if not line.startswith("thinking_")]
+    text = "\n".join([line for line in comments if line.startswith(mode)] + general)
+    patterns = {key: rf"\b{key}[:= ] *(-?\d+(?:\.\d+)?)" for key in (*_SAMPLING_KEYS, "output_len")} | {
+        "temperature": r"\btemp(?:erature)?[:= ] *(\d+(?:\.\d+)?)",
+        "workload": r"\bdataset: *([\w-]+)",
+        "source": r"(https://\S+)",
+    }
+    return {key: found[1] for key, pattern in patterns.items() if (found := re.search(pattern, text))}

@@ -1,0 +1,99 @@
+"""The router's list of members: who may join, and who has fallen silent."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from twostroke.cluster.messages import PROTOCOL, Fingerprint, Join, Role, Stats
+
+log = logging.getLogger(__name__)
+
+GONE_PINGS = 10  # how many pings name a lost member's addresses
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    join: Join
+    heard_at: float
+    answered: int  # the serial of the last ping that it answered
+    leaving: bool = False
+    busy_seconds: int = 0
+    requests: set[str] = field(default_factory=set)
+    stats: Stats = field(default_factory=lambda: Stats({}, {}))
+
+    @property
+    def role(self) -> Role:
+        return self.join.role
+
+
+class Membership:
+    def __init__(self, own: Fingerprint, timeout: float) -> None:
+        self.members: dict[str, Member] = {}
+        self._own = own
+        self._timeout = timeout
+        self._gone: dict[str, int] = {}  # address -> pings that are still to name it
+        self._checked_at: float | None = None
+
+    def ready(self, role: Role) -> list[Member]:
+        return [member for member in self.members.values() if member.role == role and not member.leaving]
+
+    def join_check(self, join: Join) -> str | None:
+        """Why a process may not join, naming each field and both values."""
+        if join.protocol != PROTOCOL:
+            return f"its protocol is {join.protocol}, but the router's is {PROTOCOL}"
+        if not join.addresses:
+            return "it has no address"
+        for name, other in self._fingerprints():
+            if differences := _differences(join.fingerprint.required, other.required, name):
+                return differences
+        return None
+
+    def add(self, member: Member) -> None:
+        for name, other in self._fingerprints():
+            if differences := _differences(member.join.fingerprint.advisory, other.advisory, name):
+                log.warning("%s may give other text than its peers: %s", member.id, differences)
+                break
+        for peer in self.members.values():
+            if _on_loopback(peer) != _on_loopback(member):
+                hidden, remote = (member, peer) if _on_loopback(member) else (peer, member)
+                log.warning("%s listens on loopback, where %s may not reach it: set --advertise", hidden.id, remote.id)
+                break
+        for address in member.join.addresses:
+            self._gone.pop(address, None)
+        self.members[member.id] = member
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.id]
+        taken = {address for other in self.members.values() for address in other.join.addresses}
+        self._gone |= {address: GONE_PINGS for address in member.join.addresses if address not in taken}
+
+    def silent(self, now: float) -> list[Member]:
+        """The members to take for dead. If the caller was itself held up, it couldn't have heard anyone."""
+        if self._checked_at is not None and now - self._checked_at > self._timeout / 2:
+            for member in self.members.values():
+                member.heard_at = now
+        self._checked_at = now
+        return [member for member in self.members.values() if now - member.heard_at > self._timeout]
+
+    def gone_for_ping(self) -> tuple[str, ...]:
+        gone = tuple(self._gone)
+        self._gone = {address: pings - 1 for address, pings in self._gone.items() if pings > 1}
+        return gone
+
+    def _fingerprints(self) -> Iterator[tuple[str, Fingerprint]]:
+        yield "the router", self._own
+        for member in self.members.values():
+            yield member.id, member.join.fingerprint
+
+
+def _on_loopback(member: Member) -> bool:
+    return member.join.addresses[0].startswith(("tcp://127.", "tcp://[::1]"))
+
+
+def _differences(new: dict[str, str], known: dict[str, str], holder: str) -> str:
+    return "; ".join(
+        f"its {name} is {value}, but that of {holder} is {known[name]}"
+        for name, value in new.items()
+        if known.get(name, value) != value
+    )

@@ -1,0 +1,151 @@
+import re
+
+import pytest
+from hypothesis import given, settings, strategies
+
+from tests.support.checkout import REPOSITORY
+from twostroke.cluster.draft_schedule import parse_draft_length
+from twostroke.cluster.errors import UserError
+from twostroke.cluster.settings import Settings, flag_name
+from twostroke.deploy.config import FIELDS, changed_values, load_settings, settings_from_mapping
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.delenv("TWOSTROKE_API_KEY", raising=False)
+    monkeypatch.delenv("TWOSTROKE_SECRET", raising=False)
+
+    def load_text(text, **flags):
+        (tmp_path / "config.yaml").write_text(text)
+        return load_settings(tmp_path / "config.yaml", flags)
+
+    return load_text
+
+
+def test_flags_override_the_environment_which_overrides_the_file(load, monkeypatch):
+    text = "version: 1\nmodel: m\nport: 1\ndecode: 2\napi_key: file"
+    assert load(text, port="3", decode=None) == Settings(model="m", port=3, decode=2, api_key="file")
+    monkeypatch.setenv("TWOSTROKE_API_KEY", "environment")
+    assert load(text).api_key == "environment"
+    assert load(text, api_key="flag").api_key == "flag"
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("", "port", 8000),
+        ("Draft-Length: 3", "draft_length", "3"),
+        ("--draft-length: 1-16:6,17-:3", "draft_length", "1-16:6,17-:3"),
+        ("kv tokens: 65,536", "kv_tokens", 65536),
+        ("kv_tokens: 1e5", "kv_tokens", 100_000),
+        ("kv_tokens: auto", "kv_tokens", None),
+        ("port: ' 81 '", "port", 81),
+        ("device: CPU", "device", "cpu"),
+        ("draft: None", "draft", "none"),
+        ("quantize: none", "quantize", None),
+        ("thinking: on", "thinking", "on"),
+        ("thinking: false", "thinking", "off"),
+        ("reproducible: Yes", "reproducible", True),
+        ("cors_origins: [http://a, http://b]", "cors_origins", ("http://a", "http://b")),
+        ("cors_origins: http://a, http://b", "cors_origins", ("http://a", "http://b")),
+        ("acceptance: 2.5\ndraft_length: 3", "acceptance", "2.5"),
+        ("served_model_name: 3.10", "served_model_name", "3.10"),
+        ('{"served_model_name": "a\\u00a0\\ud83d\\udc69\\u200d"}', "served_model_name", "a\xa0\U0001f469\u200d"),
+        ("served_model_name: ''", "served_model_name", None),
+        ("```yaml\nport: 81\n```\n", "port", 81),
+        ("api_key: 007", "api_key", "007"),
+        ("slurm: true", "port", 0),
+    ],
+)
+def test_values_as_people_write_them(load, text, name, value):
+    assert getattr(load(text), name) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prefil: 2", "unknown setting 'prefil'; did you mean prefill?"),
+        ("port: eighty", "port must be a whole number, not 'eighty'"),
+        ("port: 80.5", "port must be a whole number"),
+        ("port: true", "port must be a whole number"),
+        ("port: 70000", "--port must be at most 65535"),
+        ("decode: 0", "--decode must be at least 1"),
+        ("heartbeat_timeout: nan", "--heartbeat-timeout must be at least"),
+        ("device: tpu", "device must be one of auto, cpu, cuda"),
+        ("port: 1\nPort: 2", "gives 'Port' twice"),
+        ("model: [a, b]", "model must be a single value"),
+        ("- port", "must hold `name: value` pairs"),
+        ("version: 2", "this release reads version 1"),
+        ("acceptance: golden", "needs a fixed --draft-length"),
+        ("acceptance: high\ndraft_length: 3", "must be real, golden or a number"),
+        ("port_range: 9-1", "--port-range must look like"),
+        ("api_key: ''", "api_key must be some text"),
+        ('model: "a\\nb"', "model must be one line of text"),
+        ("secret: short", "at least 16 characters"),
+    ],
+)
+def test_a_bad_config_names_the_setting(load, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(text)
+
+
+def test_secrets_are_read_from_a_file_and_never_shown(load, tmp_path):
+    (tmp_path / "secret").write_text("0123456789abcdefgh\r\n")
+    loaded = load("api_key: open-sesame", secret_file=str(tmp_path / "secret"))
+    assert loaded.secret == "0123456789abcdefgh"
+    assert "0123456789" not in repr(loaded) and "sesame" not in repr(loaded)
+    with pytest.raises(UserError) as error:
+        load("api_key: [open-sesame]")
+    assert "sesame" not in str(error.value)
+
+
+def test_settings_survive_the_way_to_a_child():
+    original = Settings(model="a b", cors_origins=("*",), reproducible=True, gpu_memory_fraction=0.45, thinking="off")
+    assert settings_from_mapping(changed_values(original)) == original
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    strategies.sampled_from(sorted(FIELDS)),
+    strategies.one_of(
+        strategies.text(), strategies.floats(), strategies.integers(), strategies.lists(strategies.none())
+    ),
+)
+def test_any_value_is_taken_or_refused_in_one_line(name, value):
+    try:
+        taken = settings_from_mapping({name: value})
+    except UserError as error:
+        assert "\n" not in str(error)
+    else:
+        assert settings_from_mapping(changed_values(taken)) == taken
+
+
+def test_schedules():
+    assert parse_draft_length(" Auto") is None
+    assert parse_draft_length("0").length_at(99) == 0
+    schedule = parse_draft_length("17-:3, 1:8, 2-16:6")
+    assert [schedule.length_at(running) for running in (0, 1, 2, 16, 17, 10**6)] == [8, 8, 6, 6, 3, 3]
+    assert schedule.lengths == (3, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1-16:6", "no range covers 17 or more"),
+        ("1-4:6,6-:3", "no range covers 5 requests"),
+        ("1-8:6,8-:3", "two ranges cover 8"),
+        ("1-:6,9-:3", "two ranges cover 9"),
+        ("4-1:2", "not a rising range"),
+        ("17", "at most 16"),
+        ("-1", "expected auto"),
+        ("2.5", "expected auto"),
+    ],
+)
+def test_bad_schedules(text, message):
+    with pytest.raises(UserError, match=message):
+        parse_draft_length(text)
+
+
+def test_the_manual_lists_exactly_the_flags():
+    listed = re.findall(r"^\| `(--[a-z-]+)", (REPOSITORY / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(flag_name(name) for name in FIELDS if name not in ("model", "secret"))

@@ -1,0 +1,143 @@
+"""The shipped cluster.yaml with the real `ray up`, over ssh, on two hosts."""
+
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.hosts.site import ENVIRONMENT, HOME, run
+from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat, server_in
+from tests.support.checkout import copy_checkout, make_environment
+from tests.support.clusters import wait_for
+
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
+
+RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",  # Ray reports even that reports are off
+    "RAY_TMPDIR": ENVIRONMENT["TMPDIR"],
+    # Room for every worker on one host, whatever this machine has.
+    "RAY_OVERRIDE_RESOURCES": '{"CPU":4}',
+    "RAY_enable_worker_prestart": "0",
+    # Lost peers are given up sooner than in production.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "4000",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+}
+# With no network, twostroke's dependencies come from this environment. pip really builds and installs twostroke.
+OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_FILE": "/dev/null"}
+NODE = "~/twostroke/deploy/ray-node.sh"
+
+
+def start_sshd(host, key, kernel_cache):
+    variables = ENVIRONMENT | RAY_SETTINGS | OFFLINE_PIP | {"XDG_CACHE_HOME": kernel_cache}
+    (host.home / ".bashrc").write_text("".join(f"export {name}='{value}'\n" for name, value in variables.items()))
+    # Without this file, Ray asks the clouds' metadata services where it is. `ray up` replaces it on the head.
+    (host.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    environment = make_environment(Path(HOME, ".twostroke/venv"), run=host.run, root=host.root)
+    for command, module in (("ray", "ray.scripts.scripts"), ("pip", "pip")):
+        script = environment / "bin" / command
+        script.write_text(f'#!/bin/sh\nexec "$(dirname "$0")/python" -m {module} "$@"\n')
+        script.chmod(0o755)
+    options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "UsePAM=no", "PidFile=none", "UseDNS=no"]
+    host.run("mkdir", "/run/sshd")
+    host.run(shutil.which("sshd", path=ENVIRONMENT["PATH"]), "-f", "/dev/null", "-h", key, *(f"-o{o}" for o in options))
+
+
+class Laptop:
+    """Where the user has a checkout, has filled in cluster.yaml, and runs `ray`."""
+
+    def __init__(self, folder, hosts, model):
+        self.checkout, key = copy_checkout(folder / "checkout"), folder / "key"
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+        Path(HOME, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        for host in hosts:
+            start_sshd(host, key, Path.home() / ".cache")
+
+        config = self.checkout / "deploy/cluster.yaml"
+        text = config.read_text()
+        for placeholder, value in {
+            "HEAD_ADDRESS": hosts[0].address,
+            "WORKER_ADDRESSES": ", ".join(host.address for host in hosts[1:]),
+            "SSH_USER": "root",
+            "~/.ssh/id_ed25519": key,
+            "HuggingFaceTB/SmolLM2-135M-Instruct": model,
+            "--decode 1": " ".join(["--decode", "2", *FLAGS]),
+        }.items():
+            assert text.count(placeholder) == 1
+            text = text.replace(placeholder, str(value))
+        config.write_text(text)
+
+    def ray(self, command, *arguments):
+        """Returns the output. It goes through a file, since ssh's shared connection would hold a pipe open."""
+        words = [Path(sysconfig.get_path("scripts"), "ray"), command, "deploy/cluster.yaml", *arguments]
+        output = self.checkout.parent / f"ray-{command}.log"
+        with open(output, "w") as file:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            status = subprocess.call(words, cwd=self.checkout, env=ENVIRONMENT | RAY_SETTINGS, **streams)
+        assert status == 0, output.read_text()
+        return output.read_text()
+
+
+def leftovers(hosts):
+    return [line for host in hosts for line in host.command_lines() if not line.startswith(("sshd", "ssh", "sleep"))]
+
+
+def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
+    """One story, since `ray up` is slow, and a host is gone at its end."""
+    head, other = hosts = boot(2)
+    laptop = Laptop(tmp_path, hosts, tiny_model)
+    output = laptop.ray("up", "--yes", "--no-config-cache")
+    server = server_in(output)
+    assert server and server.url == f"http://{head.address}:8000", output
+
+    def log():
+        return (head.home / ".twostroke/serve.log").read_text()
+
+    def ready(role):
+        return sorted(worker["id"] for worker in server.workers(role, "ready"))
+
+    def on_head(command):
+        return head.run("bash", "-c", f". ~/.bashrc; RAY_AUTH_MODE=token {command}", check=False)
+
+    for host in hosts:
+        assert list(host.home.glob(".twostroke/venv/lib/*/site-packages/twostroke/deploy/supervisor/child.py"))
+    assert [bool(host.process("decode-0")) != bool(host.process("decode-1")) for host in hosts] == [True, True]
+    assert "OMP_NUM_THREADS" not in (head.process("decode-0") or head.process("decode-1")).environ()
+
+    # Both decode workers get a prompt, and one of them is not on the prefill worker's host.
+    streams = {topic: open_chat(server, topic) for topic in ("Rivers", "Engines")}
+    wait_for(lambda: all(worker["requests"] for worker in server.workers("decode")), interval=0.01)
+    expected = {topic: read_chat(stream) for topic, stream in streams.items()}
+    assert_kv_crossed(server)
+
+    (secret_file,) = (head.root / "run/tmp").glob("twostroke-*/secret")
+    secret = secret_file.read_text()
+    assert secret not in output + log() and not any(secret in line for host in hosts for line in host.command_lines())
+
+    # A second deployment on the existing cluster asks for what it doesn't have.
+    address = f"{head.address}:6379"
+    refused = on_head(f"twostroke serve {tiny_model} --ray {address} --device cuda --port 0 --placement-timeout 1")
+    assert refused.returncode == 2 and "2 workers need 2 GPUs" in refused.stderr and "has 0" in refused.stderr
+    census = "import ray; ray.init('auto'); print('groups:', len(ray.util.placement_group_table()))"
+    assert "groups: 0" in on_head(f'python -c "{census}"').stdout
+
+    # Scaling while it serves.
+    assert "2 prefill and 2 decode" in laptop.ray("exec", "twostroke scale --prefill 2")
+    wait_for(lambda: ready("prefill") == ["prefill-0", "prefill-1"], log, timeout=300, interval=0.5)
+    assert "1 prefill and 2 decode" in on_head("twostroke scale --prefill 1").stdout
+    wait_for(lambda: ready("prefill") == ["prefill-0"] and not any(host.process("prefill-1") for host in hosts), log)
+
+    # The other host is lost in the middle of a stream, and Ray moves its workers to the head.
+    name = "decode-0" if other.process("decode-0") else "decode-1"
+    streams = catch_mid_stream(server, name, other.process(name))
+    other.power_off()
+    assert {topic: read_chat(stream) for topic, stream in streams.items()} == expected
+    wait_for(lambda: head.process(name) and len(ready("decode")) == 2, log, timeout=300, interval=0.5)
+
+    laptop.ray("down", "--yes")
+    wait_for(lambda: not leftovers(hosts), lambda: f"{leftovers(hosts)}\n{log()}", interval=0.5)

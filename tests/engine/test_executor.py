@@ -1,0 +1,105 @@
+import inspect
+
+import psutil
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.runners import (
+    admit,
+    draft_logits,
+    generate,
+    logits_of,
+    open_runner,
+    oracle_greedy,
+    oracle_logits,
+    pages_of,
+    some_tokens,
+)
+from tests.support.tiny_drafts import write_dspark
+from twostroke.cluster.errors import UserError
+from twostroke.engine.distributed.shards import head_shard
+from twostroke.engine.executor.executor import LOCAL_METHODS, Leader
+from twostroke.engine.runner.plan import Plan, PlanEntry
+from twostroke.engine.runner.runner import Runner
+
+TOKENS = some_tokens(50)
+PARTS_OF_EXPORT = ("export_pages", "export_hidden")  # only `export_parcel` calls them
+
+
+@pytest.fixture(scope="module", params=["llama", "deepseek_v3"])
+def pair(request, family, tmp_path_factory):
+    """A runner of several ranks, one of a single rank, and transformers. Three ranks divide nothing evenly."""
+    name = request.param
+    folder, oracle = family(name)
+    draft = write_dspark(tmp_path_factory.mktemp("dspark"), folder) if name == "llama" else "auto"
+    sharded = open_runner(folder, draft, tp=3)
+    yield sharded, open_runner(folder, draft), oracle
+    sharded.close()
+    assert not any(psutil.pid_exists(pid) for pid in sharded.crew.pids)
+
+
+def test_logits_match_transformers_and_do_not_depend_on_the_batch(pair):
+    sharded, _, oracle = pair
+    whole = logits_of(sharded, TOKENS)
+    assert_close(whole, oracle_logits(oracle, TOKENS), atol=2e-4, rtol=0)
+    assert torch.equal(logits_of(sharded, TOKENS, [1, 16, 3, 30], company=True), whole)
+
+
+def test_greedy_tokens_match_transformers_with_drafts_on(pair):
+    sharded, _, oracle = pair
+    assert generate(sharded, TOKENS, 16, drafts=3) == oracle_greedy(oracle, TOKENS, 16)
+
+
+def test_the_sharded_draft_gives_the_whole_one_s_logits_after_a_copy_of_its_pages(pair):
+    found = []
+    for runner in pair[:2]:
+        admit(runner, 0, TOKENS)
+        ((first,),) = runner.step(Plan([PlanEntry(0, len(TOKENS))]))()
+        payload = runner.export_parcel(pages_of(0)[:4], 0)
+        admit(runner, 2, [*TOKENS, first], length=len(TOKENS))
+        runner.import_pages(pages_of(2)[:4], payload)
+        runner.import_hidden(2, payload)
+        found.append(torch.cat([draft_logits(runner, [2], depth)[0] for depth in range(3)]))
+    assert_close(*found, atol=3e-4, rtol=0)
+
+
+def test_every_rank_goes_on_from_the_token_that_a_hook_forced(pair):
+    sharded, _, oracle = pair
+    admit(sharded, 0, TOKENS)
+
+    def force(logits):
+        logits.values[:, 77] = 1e3
+
+    assert sharded.step(Plan([PlanEntry(0, len(TOKENS))], before_sampling=force))() == [[77]]
+    seen = []
+    sharded.step(Plan([PlanEntry(0)], after_sampling=lambda logits: seen.append(logits.values[0].clone())))()
+    assert_close(seen[0], oracle_logits(oracle, [*TOKENS, 77])[-1], atol=2e-4, rtol=0)
+
+
+def test_a_rank_holds_only_its_share(pair):
+    sharded, whole, _ = pair
+    assert sharded.model.layers[0].mlp.gate_up.outputs == 35 < whole.model.layers[0].mlp.gate_up.outputs
+    assert sharded.model.layers[0].attention.heads.queries < whole.model.layers[0].attention.heads.queries
+    assert sharded.identity.kv_layout != whole.identity.kv_layout
+
+
+@pytest.mark.parametrize(("queries", "kv"), [(9, 3), (32, 8), (6, 1), (4, 4), (10, 2)])
+def test_every_query_head_is_on_one_rank_with_its_kv_head(queries, kv):
+    for ranks in range(1, queries + 1):
+        shares = [head_shard(queries, kv, rank, ranks) for rank in range(ranks)]
+        assert [head for own, _ in shares for head in own] == list(range(queries))
+        for own, own_kv in shares:
+            assert len(own) and len(own) % len(own_kv) == 0
+            assert {head // (queries // kv) for head in own} == set(own_kv)
+
+
+def test_too_many_ranks_are_refused_before_any_starts(tiny_model):
+    with pytest.raises(UserError, match="--tp 5 is too many ranks: the model has only 4 attention heads"):
+        open_runner(tiny_model, tp=5)
+
+
+def test_every_method_of_a_runner_is_repeated_on_the_ranks_or_needs_no_repeating():
+    for name, method in inspect.getmembers(Runner, inspect.isfunction):
+        if not name.startswith("_") and name not in (*LOCAL_METHODS, *PARTS_OF_EXPORT):
+            assert len(inspect.signature(getattr(Leader, name)).parameters) == len(inspect.signature(method).parameters)

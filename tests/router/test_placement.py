@@ -1,0 +1,95 @@
+from collections import Counter
+
+from twostroke.cluster import messages as m
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.router.core.journal import JournalEntry
+from twostroke.router.core.membership import Member
+from twostroke.router.core.placement import Placement
+from twostroke.router.core.stream import SequenceRequest
+
+
+def workers(placement, role, count, cache_pages=1000):
+    join = m.Join(m.PROTOCOL, role, role, 1, "", m.Fingerprint({}), ("address",), 10_000, cache_pages)
+    members = [Member(f"{role}-{index}", join, 0, 0) for index in range(count)]
+    for member in members:
+        placement.add(member)
+    return members
+
+
+def entry(*parts):
+    """A prompt made of (token, length) runs."""
+    return JournalEntry(
+        SequenceRequest("r", [token for token, length in parts for _ in range(length)], SamplingParams()), 0
+    )
+
+
+def test_a_conversation_returns_to_its_decode_worker():
+    placement = Placement(64)
+    members = workers(placement, "decode", 4)
+    homes = [placement.choose_decode(entry((0, 32), (user, 100)), members) for user in range(1, 9)]
+    assert Counter(homes) == dict.fromkeys(members, 2)
+    for user in (7, 2, 3):
+        assert placement.choose_decode(entry((0, 32), (user, 100), (99, 50)), members) is homes[user - 1]
+
+
+def test_a_popular_prefix_spills_over_to_other_workers():
+    placement = Placement(64)
+    members = workers(placement, "decode", 4)
+    for user in range(1, 41):
+        placement.choose_decode(entry((0, 2000), (user, 20)), members).requests.add(str(user))
+    assert [len(member.requests) for member in members] == [10] * 4
+
+
+def test_a_prefix_that_a_prefill_worker_holds_leaves_no_decode_worker_idle():
+    placement = Placement(64)
+    members, prefills = workers(placement, "decode", 4), workers(placement, "prefill", 1)
+    for user in range(1, 5):
+        request = entry((0, 2000), (user, 20))
+        placement.choose_decode(request, members).requests.add(str(user))
+        placement.choose_prefill(request, prefills, 0, 0)
+    assert [len(member.requests) for member in members] == [1] * 4
+
+
+def test_an_evicted_prefix_draws_nothing():
+    placement = Placement(64)
+    first, second = members = workers(placement, "decode", 2, cache_pages=10)
+    placement.choose_decode(entry((1, 160)), [first])
+    placement.choose_decode(entry((2, 160)), [first])
+    assert placement.choose_decode(entry((1, 170)), members) is second
+
+
+def test_prefill_goes_where_it_is_done_soonest():
+    placement = Placement(64)
+    members = workers(placement, "prefill", 2)
+    long = entry((1, 4000))
+    long.prefill = placement.choose_prefill(long, members, 0, 0)
+    assert placement.choose_prefill(entry((1, 320), (2, 10)), members, 0, 0) is not long.prefill
+    placement.prefill_ended(long)
+    assert placement.choose_prefill(entry((1, 3000), (2, 10)), members, 0, 0) is long.prefill
+    assert placement.choose_prefill(entry((3, 10_000)), members, 0, 0) is None  # it fits neither
+
+
+def test_only_a_short_rest_after_a_generated_history_stays_on_the_decode_worker():
+    placement = Placement(64)
+    members = workers(placement, "prefill", 1)
+    assert placement.choose_prefill(entry((1, 10)), members, 0, 0)
+    assert placement.choose_prefill(entry((1, 96)), members, 0, 0)
+    assert placement.choose_prefill(entry((1, 96)), members, 96, 0)
+    assert placement.choose_prefill(entry((1, 96), (2, 64), (3, 64)), members, 160, 0) is None
+    assert placement.choose_prefill(entry((1, 96), (2, 64), (3, 65)), members, 160, 0)
+
+
+def test_a_link_that_keeps_breaking_is_tried_less_and_less_often():
+    placement = Placement(64)
+    (prefill,), (decode,) = workers(placement, "prefill", 1), workers(placement, "decode", 1)
+    request, tried = entry((1, 500)), []
+    request.decode = decode
+    for now in range(200):
+        if placement.choose_prefill(request, [prefill], 0, now):
+            tried.append(now)
+            for _ in range(3):  # one break fails several requests
+                placement.link_broke(prefill, decode, now)
+    assert tried == [0, 10, 30, 70, 150]
+    placement.link_worked(prefill, decode)
+    placement.link_broke(prefill, decode, 400)
+    assert placement.choose_prefill(request, [prefill], 0, 410)

@@ -1,0 +1,206 @@
+"""Properties of the state machines: no token twice, none missing, no page leaked."""
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.support.simulated_cluster import POISON, World, expected_output
+from twostroke.cluster import messages as m
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.router.core.stream import SequenceRequest
+from twostroke.text.token_bytes import TokenBytes
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    return TokenBytes.load(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+
+
+def request(name, prompt_length=40, max_tokens=60, first=5, stop=()):
+    prompt = [first, *(3 + (len(name) + index * ord(name[-1])) % 250 for index in range(prompt_length - 1))]
+    params = SamplingParams(max_tokens=max_tokens, seed=sum(name.encode()))
+    return SequenceRequest(name, prompt, params, m.TextOptions(stop=stop, continues_prompt=False))
+
+
+def assert_answered(world, requests):
+    assert not world.errors
+    for asked in requests:
+        assert world.output(asked.id) == expected_output(asked.prompt, asked.params)
+
+
+def assert_nothing_left(world):
+    world.loss = world.delay = world.repeat = 0
+    world.run(15)
+    assert not world.coordinator.journal and not world.coordinator.queued
+    assert all(not member.requests for member in world.coordinator.membership.members.values())
+    for node in world.nodes.values():
+        assert node.work.held() == [] and node.engine.free == node.engine.total, node.name
+    assert not any(node.work._unclaimed or node.work._unclaimed_before for node in world.of_role("detokenizer"))
+
+
+def random_mishap(world, abandoned):
+    rng, journal = world.rng, world.coordinator.journal
+    if not world.nodes:
+        return
+    node = rng.choice(list(world.nodes.values()))
+    victim = rng.choice(list(journal)) if journal else None
+    match rng.randrange(6):
+        case 0 if all(entry.crashes == 0 for entry in journal.values()):
+            world.kill(node.name)
+        case 1:
+            node.frozen_until = world.now + rng.uniform(1, 9)
+        case 2:
+            node.leaving = True
+        case 3 if victim:
+            abandoned.add(victim)
+            world.coordinator.close(victim)
+        case 4 if victim:
+            world.coordinator.pause(victim)
+            world.later(rng.uniform(0, 3), lambda: world.coordinator.resume(victim, world.now))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_lost_late_and_repeated_messages_change_no_text(vocabulary, tokenizer, seed):
+    world = World(vocabulary, seed, prefill=seed % 3, detokenizer=1 + seed % 2, pages=(14, 1000)[seed % 4 > 1])
+    rng, requests, abandoned = world.rng, [], set()
+    world.loss, world.delay, world.repeat = (rng.choice([0, 0.01, 0.04]) for _ in range(3))
+    for index in range(14):
+        requests.append(
+            request(
+                f"r{index}", rng.choice([1, 16, 33, 120]), rng.choice([1, 2, 30, 70]), stop=("e", "zq")[index % 3 :]
+            )
+        )
+        world.open(requests[-1])
+        world.run(rng.uniform(0, 0.5))
+        random_mishap(world, abandoned)
+    world.run_until_done()
+
+    assert not world.errors
+    for asked in requests:
+        expected, texts = expected_output(asked.prompt, asked.params), world.texts.get(asked.id, [])
+        output = world.output(asked.id)
+        assert output == expected[: len(output)]
+        if asked.id not in abandoned:
+            whole = tokenizer.decode(expected)
+            cut = min((whole.find(stop) for stop in asked.options.stop if stop in whole), default=None)
+            assert "".join(text.text for text in texts) == whole[:cut]
+            assert [text.finish for text in texts] == [None] * (len(texts) - 1) + ["length" if cut is None else "stop"]
+            assert cut is not None or output == expected
+    assert_nothing_left(world)
+
+
+@pytest.mark.parametrize("kind", [m.Open, m.Admit, m.Reserved, m.Prefill, m.Decoding, m.Output, m.Output, m.Cancel])
+@pytest.mark.parametrize("max_tokens", [1, 20])
+def test_the_loss_of_any_one_message_is_made_good(vocabulary, kind, max_tokens):
+    world = World(vocabulary)
+    post, lost = world.post, []
+
+    def lossy(receiver, message, **options):
+        if isinstance(message, kind) and not lost:
+            lost.append(message)
+        else:
+            post(receiver, message, **options)
+
+    world.post = lossy
+    world.open(asked := request("r", max_tokens=max_tokens))
+    world.run_until_done(most=6)
+    assert lost or (kind is m.Decoding and max_tokens == 1)
+    assert_answered(world, [asked])
+    assert_nothing_left(world)
+
+
+def test_a_calm_cluster_admits_nothing_twice(vocabulary):
+    world = World(vocabulary)
+    requests = [request(f"r{index}", 50 + 200 * index, 300) for index in range(8)]
+    for asked in requests:
+        world.open(asked)
+        world.run(0.35)
+    world.run_until_done()
+    assert_answered(world, requests)
+    assert world.restarts() == 0
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode", "detokenizer"])
+def test_a_worker_in_a_long_step_is_not_taken_for_dead(vocabulary, role):
+    world = World(vocabulary, prefill=1, decode=1)
+    world.open(asked := request("r", 300))
+    world.run(0.2)
+    (busy,) = world.of_role(role)
+    busy.turn, turn = lambda: None, busy.turn  # its pulse goes on
+    world.run(60)
+    busy.turn = turn
+    world.run_until_done()
+    assert_answered(world, [asked])
+    assert world.restarts() == 0
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_request_that_crashes_workers_fails_alone(vocabulary, prefill):
+    world = World(vocabulary, prefill=prefill, decode=1)
+    bystanders = [request(f"r{index}", 200) for index in range(6)]
+    for asked in [*bystanders[:3], request("poison", first=POISON), *bystanders[3:]]:
+        world.open(asked)
+    world.run_until_done()
+    assert world.errors.pop("poison").code == "worker_crashed"
+    assert_answered(world, bystanders)
+    assert_nothing_left(world)
+
+
+@pytest.mark.parametrize("role", ["decode", "detokenizer"])
+def test_requests_wait_for_a_missing_role_and_then_get_a_503(vocabulary, role):
+    world = World(vocabulary, decode=1, worker_wait=20)
+    world.replace = False
+    world.open(request("early", max_tokens=500))
+    world.run(1)
+    world.kill(world.of_role(role)[0].name)
+    world.run(15)
+    world.open(late := request("late"))
+    assert world.coordinator.missing_role == role and not world.errors
+    world.run(7)
+    error = world.errors.pop("early")
+    assert error.status == 503 and role in error.message
+    world.start(role)
+    world.run_until_done()
+    assert_answered(world, [late])
+
+
+def test_the_last_decode_worker_leaves_only_when_its_requests_have_a_new_place(vocabulary):
+    world = World(vocabulary, decode=1)
+    world.replace = False
+    world.open(asked := request("r", max_tokens=600))
+    (old,) = world.of_role("decode")
+    old.leaving = True
+    world.run(3)
+    assert old.name in world.nodes and len(world.output("r")) > 50
+    world.start("decode")
+    world.run(0.5)
+    assert old.name not in world.nodes and world.coordinator.journal
+    world.run_until_done()
+    assert_answered(world, [asked])
+
+
+def test_after_a_broken_link_the_decode_worker_computes_the_prompt(vocabulary):
+    world = World(vocabulary, prefill=1, decode=1)
+    (prefill,) = world.of_role("prefill")
+    prefill.send, send = lambda peer, parcel: send(("nowhere",), parcel), prefill.send
+    world.open(first := request("first"))
+    world.run_until_done()
+    assert world.restarts() == 1
+    prefill.send = send
+    world.run(11)
+    world.sent.clear()
+    world.open(second := request("second", first=6))
+    world.run_until_done()
+    assert any(isinstance(message, m.Prefill) for _, message in world.sent)
+    assert_answered(world, [first, second])
+
+
+def test_a_router_that_was_held_up_takes_nobody_for_dead(vocabulary):
+    world = World(vocabulary)
+    world.run(2)
+    world.coordinator.tick(world.now + 60)
+    assert len(world.coordinator.membership.members) == 5

@@ -1,0 +1,102 @@
+"""The real HTTP side on a real socket, with a script in place of the workers: no small model says what a test needs."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+
+import anthropic
+import openai
+import uvicorn
+
+from tests.support.clusters import wait_for
+from twostroke.cluster.messages import Output
+from twostroke.cluster.settings import Settings
+from twostroke.router.api.served_model import ServedModel
+from twostroke.router.app import create_app
+from twostroke.router.core.stream import DispatchError, Stream
+from twostroke.text.detokenizer import Detokenizer
+
+KEEP_ALIVE = object()
+
+
+class ScriptedCluster:
+    """Answers every request with `script`: each item is one step's text, a keep-alive or an error. EOS follows."""
+
+    healthy = True
+    max_length = None
+
+    def __init__(self, model):
+        self.model = model
+        self.script = ["Hello"]
+        self.requests = []
+        self.overview = {}
+        self.url = None
+        self._tasks = set()
+
+    def cluster(self):
+        return self.overview
+
+    def submit(self, requests):
+        self.requests = list(requests)
+        stream = Stream([request.id for request in requests], lambda own: own.unfinished.clear(), lambda _: None)
+        for request in requests:
+            self._tasks.add(asyncio.create_task(self._play(request, stream, list(self.script))))
+        return stream
+
+    async def _play(self, request, stream, script):
+        options, params = request.options, request.params
+        prompt = request.prompt if options.continues_prompt else ()
+        detokenizer = Detokenizer(
+            self.model.vocabulary, prompt, options.stop, params.stop_token_ids, skip_special=options.skip_special_tokens
+        )
+        position = 0
+        for step in [*script, [self.model.eos_token_ids[0]]]:
+            await asyncio.sleep(0.001)
+            if step is KEEP_ALIVE:
+                stream.wake()
+                continue
+            if isinstance(step, DispatchError):
+                stream.fail(step)
+                return
+            tokens = step if isinstance(step, list) else self.model.encode(step, "script", False)
+            tokens = tokens[: params.max_tokens - position]
+            full = position + len(tokens) == params.max_tokens
+            text, used, stop = detokenizer.feed(tokens, last=full)
+            finish = "stop" if stop is not None else "length" if full else None
+            string = stop if isinstance(stop, str) else None
+            drafts = max(used - 1, 0)
+            stream.put(Output(request.id, 0, position, tokens[:used], finish, drafts, drafts, text=text, stop=string))
+            position += used
+            if finish:
+                return
+
+    @property
+    def prompt(self):
+        """The text of the last request's prompt."""
+        return self.model.decode(self.requests[0].prompt)
+
+    def chat(self, messages=({"role": "user", "content": "Hi"},), **fields):
+        return self.openai.chat.completions.create(model="scripted", messages=list(messages), **fields)
+
+
+@contextlib.contextmanager
+def scripted_router(folder, **settings):
+    model = ServedModel(Settings(model=str(folder), served_model_name="scripted", **settings))
+    cluster = ScriptedCluster(model)
+    config = uvicorn.Config(create_app(model, cluster), log_config=None, lifespan="off", loop="asyncio")
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        cluster.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        # Strict validation makes each client check every response against its own types.
+        options = {"api_key": settings.get("api_key", "none"), "max_retries": 0, "_strict_response_validation": True}
+        cluster.openai = openai.OpenAI(base_url=f"{cluster.url}/v1", **options)
+        cluster.anthropic = anthropic.Anthropic(base_url=cluster.url, **options)
+        try:
+            wait_for(lambda: server.started)
+            yield cluster
+        finally:
+            server.should_exit = True
+            thread.join()
