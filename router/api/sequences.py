@@ -53,12 +53,13 @@ def make_sequences(
         room = limits.LOGPROB_ENTRIES // (total * (params.logprobs + 1))
         prompts = dataclasses.replace(prompts, default_max_tokens=min(prompts.default_max_tokens, room))
     sequences: list[SequenceRequest] = []
-    for prompt in prompts.token_ids:
+    for index, prompt in enumerate(prompts.token_ids):
+        parent = f"{request_id}-prompt-{index}" if count > 1 else ""
         max_tokens = _max_tokens(body, prompts, len(prompt), model, kv_limit)
         for choice in range(count):
             name = request_id if total == 1 else f"{request_id}-{len(sequences)}"
             own = dataclasses.replace(params, max_tokens=max_tokens, choice=choice)
-            sequences.append(SequenceRequest(name, prompt, own, options))
+            sequences.append(SequenceRequest(name, prompt, own, options, body.cache_salt or "", parent))
     _check_logprob_volume(body, sequences)
     return sequences
 

@@ -40,6 +40,7 @@ def nested(depth):
         ({"stop": ["a", 1]}, "stop[1]"),
         ({"logit_bias": {"word": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
+        *(({"cache_salt": salt}, "cache_salt") for salt in ("", 7, "a" * (limits.CACHE_SALT_LENGTH + 1))),
         ({"n": 3, "best_of": 2}, "best_of"),
         ({"best_of": 2, "stream": True}, "best_of"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
@@ -71,6 +72,26 @@ def test_a_refusal_names_its_field(scripted, fields, param):
 def test_bad_prompts(scripted, prompt):
     reply = send(scripted.url, TEXT, {"prompt": prompt})
     assert reply.status == 400 and reply.json["error"]["param"].startswith("prompt")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(TEXT, {"prompt": ["a", "b"]}), (CHAT, {"messages": HI}), ("/v1/messages", {"messages": HI, "max_tokens": 9})],
+)
+def test_every_sequence_carries_the_cache_salt(scripted, path, body):
+    for salt in ("天" * limits.CACHE_SALT_LENGTH, None):
+        assert send(scripted.url, path, body | {"cache_salt": salt}).status == 200
+        assert {request.cache_salt for request in scripted.requests} == {salt or ""}
+
+
+def test_the_choices_of_one_prompt_have_one_parent(scripted):
+    def parents(**fields):
+        assert send(scripted.url, TEXT, {"prompt": ["a", "a"]} | fields).status == 200
+        return [request.parent for request in scripted.requests]
+
+    assert parents() == ["", ""]
+    pairs = parents(n=2) + parents(best_of=2)
+    assert pairs[::2] == pairs[1::2] and len(set(pairs) - {""}) == 4
 
 
 def test_end_of_context(scripted):

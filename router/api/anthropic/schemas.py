@@ -8,6 +8,7 @@ from twostroke.router.api import limits
 from twostroke.router.api.body import validate
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.openai.schemas import (
+    CacheSalt,
     ChatRequest,
     JsonObject,
     Name,
@@ -102,6 +103,7 @@ class MessagesRequest(CountTokensRequest):
     top_p: Probability | None = None
     top_k: TopK | None = None
     seed: int | None = None
+    cache_salt: CacheSalt | None = None
 
 
 def as_chat_request(body: CountTokensRequest) -> ChatRequest:
@@ -127,7 +129,7 @@ def as_chat_request(body: CountTokensRequest) -> ChatRequest:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": body.output_config.format.schema_}}
     if isinstance(body, MessagesRequest):
         chat |= body.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k", "seed"})
-        chat["stop"] = body.stop_sequences
+        chat |= {"stop": body.stop_sequences, "cache_salt": body.cache_salt}
     return validate(ChatRequest, chat)
 
 

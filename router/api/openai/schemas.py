@@ -33,6 +33,7 @@ Temperature = Annotated[float, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=limits.CACHE_SALT_LENGTH)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], items(limits.STOP_STRINGS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
@@ -110,6 +111,7 @@ class GenerationRequest(Schema):
     guided_regex: str | None = None
     guided_choice: Alternatives | None = None
 
+    cache_salt: CacheSalt | None = None
     return_token_ids: bool | None = None
     draft_length: Annotated[int, Field(ge=0, le=limits.DRAFT_LENGTH), BeforeValidator(_whole)] | None = None
 
