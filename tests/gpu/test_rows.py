@@ -21,6 +21,15 @@ def test_gather_and_scatter(pair, rows, width):
     pair.check(target, table)
 
 
+@pytest.mark.parametrize("width", [1, 72, 2049])
+def test_scatter_skips_negative_indices(pair, width):
+    table, source, index = pair.random(6, width), pair.random(5, width), ints([-1, 3, -1, 0, -1])
+    actual = pair.framed(table)
+    pair.gpu.scatter(pair.framed(source), pair.move(index), actual)
+    pair.reference.scatter(source, index, table)
+    pair.check(actual, table)
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 3), (67, 72), (2, 5000)])
 def test_norm_in_place(pair, rows, width):
     x, norm, expected = pair.random(rows, width, scale=300), Norm(torch.randn(width), 1e-5), torch.empty(rows, width)

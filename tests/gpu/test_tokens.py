@@ -19,15 +19,16 @@ FILTERS = [
 ]  # fmt: skip
 
 
-def test_lay_out(one_pair):
-    rows, _ = ragged([(0, 140), (1030, 3), (15, 2)], padding_rows=4)
+@pytest.mark.parametrize("tokens_per_entry", [1, 4, 16, 128])
+def test_lay_out(one_pair, tokens_per_entry):
+    rows, _ = ragged([(0, 140), (1022, 3), (15, 2)], padding_rows=4)
     rows.state.fields[:, k.WRITE_FROM] = ints([16, 16, 16, 2**31 - 1])
     offsets = rows.positions - rows.state.fields[rows.slots, k.LENGTH]
     for filled in (rows.positions, rows.tokens, rows.slot_mapping):
         filled.fill_(-7)
     actual = one_pair.move(rows)
-    one_pair.reference.lay_out(rows, offsets)
-    one_pair.gpu.lay_out(actual, one_pair.move(offsets))
+    one_pair.reference.lay_out(rows, offsets, tokens_per_entry)
+    one_pair.gpu.lay_out(actual, one_pair.move(offsets), tokens_per_entry)
     for name in ("positions", "tokens", "slot_mapping"):
         assert getattr(actual, name).tolist() == getattr(rows, name).tolist()
 
