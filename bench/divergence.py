@@ -32,7 +32,7 @@ from twostroke.engine.offline import generate
 from twostroke.engine.runner.plan import Plan, PlanEntry
 from twostroke.engine.runner.runner import Runner
 from twostroke.engine.scheduler import pages_for
-from twostroke.router.api.chat.encoding import PromptEncoder
+from twostroke.text.prompt_encoder import PromptEncoder
 
 REFERENCE = {"activations": "float32", "kv_dtype": "float32"}
 ARMS: dict[str, dict[str, Any]] = {

@@ -11,8 +11,7 @@ from twostroke.cluster.member import MemberLoop
 from twostroke.cluster.messages import Cancel, Held, Key, Message, Open, Output, Ping, Stats
 from twostroke.cluster.settings import Settings
 from twostroke.cluster.work import Outbox
-from twostroke.text.detokenizer import Detokenizer
-from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from twostroke.distill.storage import AnswerStore
 from twostroke.engine.engine import Engine
 from twostroke.engine.events import Failed, Output, Preempted
 from twostroke.engine.loader.runner_loader import load_runner
-from twostroke.router.api.chat.encoding import PromptEncoder
+from twostroke.text.prompt_encoder import PromptEncoder
 
 BLOCK_PROMPTS = 64
 LONGEST_PROMPT = 2048

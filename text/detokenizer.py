@@ -6,16 +6,123 @@ grouped, so feeding the output to a new Detokenizer rebuilds a lost one.
 """
 
 import codecs
+import json
+import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from twostroke.text.stop_strings import Matcher
-from twostroke.text.token_bytes import TokenBytes
+from tokenizers import Tokenizer
+
+from twostroke.cluster.errors import UserError
+from twostroke.text.tokenizer import load_tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Piece(NamedTuple):
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class TokenBytes(dict[int, bytes]):
+    """Maps a token id to its bytes, filling itself on first use. An id that the tokenizer lacks has none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.special_ids = frozenset(id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+        self.strips_first_space = False  # SentencePiece writes a space before a text, and drops it when decoding
+        self._byte_level = False
+        self._byte_fallback = False
+        self._replacements: list[tuple[str, str]] = []
+        if tokenizer.decoder is None:
+            raise UserError("the model's tokenizer has no decoder; byte-level and SentencePiece ones are supported")
+        self._read_decoder(json.loads(tokenizer.decoder.__getstate__()))
+
+    @classmethod
+    def load(cls, folder: Path) -> "TokenBytes":
+        return cls(load_tokenizer(folder))
+
+    def __missing__(self, token_id: int) -> bytes:
+        self[token_id] = spelled = self._spell(self._tokenizer.id_to_token(token_id) or "")
+        return spelled
+
+    def _spell(self, token: str) -> bytes:
+        if self._byte_level and all(character in _ALPHABET for character in token):
+            return bytes(_ALPHABET[character] for character in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        for old, new in self._replacements:
+            token = token.replace(old, new)
+        return token.encode()
+
+    def _read_decoder(self, decoder: dict[str, Any]) -> None:
+        match decoder:
+            case {"type": "Sequence", "decoders": steps}:
+                for step in steps:
+                    self._read_decoder(step)
+            case {"type": "ByteLevel"}:
+                self._byte_level = True
+            case {"type": "ByteFallback"}:
+                self._byte_fallback = True
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                self._replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old}:
+                self._replacements.append((old, " "))
+                self.strips_first_space = decoder.get("prepend_scheme") != "never"
+            case {"type": "Strip", "content": " ", "start": 0 | 1 as count, "stop": 0}:
+                self.strips_first_space = count == 1
+            case {"type": "Fuse"}:
+                pass
+            case _:
+                raise UserError(
+                    f"the tokenizer's {decoder['type']} decoder is not supported; byte-level and SentencePiece ones are"
+                )
+
+
+class StopMatcher:
+    """Knuth-Morris-Pratt search for one string: amortised constant work a character, however long the string is."""
+
+    __slots__ = ("_borders", "matched", "pattern")
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        self.matched = 0  # the text so far ends with this many characters of the pattern
+        self._borders = [0, 0]  # by prefix length; grown only as far as a match has come
+
+    def feed(self, text: str) -> int:
+        """Return how many characters of `text` it takes to complete the pattern, or 0 if it stays incomplete."""
+        pattern, matched, borders = self.pattern, self.matched, self._borders
+        if not matched and pattern[0] not in text:
+            return 0
+        first_end = 0
+        for end, character in enumerate(text, 1):
+            while matched and pattern[matched] != character:
+                matched = borders[matched]
+            if pattern[matched] == character:
+                matched += 1
+                if matched == len(borders):
+                    self._add_border()
+                if matched == len(pattern):
+                    first_end = first_end or end
+                    matched = borders[matched]
+        self.matched = matched
+        return first_end
+
+    def _add_border(self) -> None:
+        character, border = self.pattern[len(self._borders) - 1], self._borders[-1]
+        while border and self.pattern[border] != character:
+            border = self._borders[border]
+        self._borders.append(border + (self.pattern[border] == character))
+
+
+class Detokenized(NamedTuple):
     text: str
     used: int  # how many of the tokens given belong to the output: all, unless a stop cut the run
     stop: str | int | None  # the stop string or stop token that ended the output
@@ -48,7 +155,7 @@ class Detokenizer:
     ) -> None:
         """The last eight of `prompt_ids` suffice. No stop counts within the first `min_tokens` tokens."""
         self._vocabulary = vocabulary
-        self._matchers = [Matcher(string) for string in stop if string]
+        self._matchers = [StopMatcher(string) for string in stop if string]
         self._stop_token_ids = frozenset(stop_token_ids)
         self._min_tokens = min_tokens
         self._include_stop = include_stop
@@ -61,7 +168,7 @@ class Detokenizer:
         self._utf8.decode(tail)  # a prompt given as ids may end inside a character
         self._at_text_start = vocabulary.strips_first_space and not tail
 
-    def feed(self, token_ids: Sequence[int], last: bool = False) -> Piece:
+    def feed(self, token_ids: Sequence[int], last: bool = False) -> Detokenized:
         """Take the next tokens. `last` says that no more follow, which releases everything held back."""
         text = ""
         for used, token in enumerate(token_ids, 1):
@@ -70,7 +177,7 @@ class Detokenizer:
             if may_stop and token in self._stop_token_ids:
                 if self._include_stop and token not in self._hidden_ids:
                     self._held += self._decode(token)
-                return Piece(text + self._flush(), used, token)
+                return Detokenized(text + self._flush(), used, token)
             if not self._matchers:
                 if token not in self._hidden_ids:
                     text += self._decode(token)
@@ -78,8 +185,8 @@ class Detokenizer:
             released, stop = self._search(token, may_stop)
             text += released
             if stop is not None:
-                return Piece(text, used, stop)
-        return Piece(text + self._flush() if last else text, len(token_ids), None)
+                return Detokenized(text, used, stop)
+        return Detokenized(text + self._flush() if last else text, len(token_ids), None)
 
     def _decode(self, token: int) -> str:
         text = self._utf8.decode(self._vocabulary[token])

@@ -11,8 +11,7 @@ from twostroke.router.api.body import validate
 from twostroke.router.api.chat.conversation import ChatFormat
 from twostroke.router.api.errors import ApiError, invalid
 from twostroke.router.api.openai.schemas import GenerationRequest
-from twostroke.text.detokenizer import Detokenizer
-from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.detokenizer import Detokenizer, TokenBytes
 from twostroke.text.tokenizer import load_spec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

@@ -7,7 +7,7 @@ from tests.support.simulated_cluster import POISON, World, expected_output
 from twostroke.cluster import messages as m
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.core.stream import SequenceRequest
-from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.detokenizer import TokenBytes
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,7 @@ import pytest
 from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.detokenizer.worker import DetokenizerWork
-from twostroke.text.detokenizer import Detokenizer
-from twostroke.text.stop_strings import Matcher
-from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.detokenizer import Detokenizer, StopMatcher, TokenBytes
 from twostroke.text.tokenizer import load_tokenizer
 
 EOS = 2
@@ -164,7 +162,7 @@ def test_replaying_the_output_rebuilds_the_state(text):
 
 
 def test_matcher_follows_overlaps():
-    matcher = Matcher("abab")
+    matcher = StopMatcher("abab")
     assert [matcher.feed(piece) for piece in ("aba", "bab", "a", "b")] == [0, 1, 0, 1]
 
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.router.api.answer import Json
-from twostroke.text.detokenizer import Detokenizer
-from twostroke.text.token_bytes import TokenBytes
+from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
