@@ -10,7 +10,7 @@ from twostroke.bench.serving import serving
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.golden import lookup as golden
-from twostroke.golden.row import Row, model_key
+from twostroke.golden.table import Row, model_key
 
 
 def collect(settings: Settings, options: Options, max_length: int) -> Row:

@@ -22,7 +22,7 @@ from twostroke.bench.load.options import Options
 from twostroke.bench.load.report import print_table
 from twostroke.bench.peers.servers import LLAMA, check_environment, gguf_file, llama_script
 from twostroke.bench.script import run_script
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings

@@ -18,7 +18,7 @@ from pathlib import Path
 from twostroke.bench.load.measure import measure
 from twostroke.bench.load.options import Options
 from twostroke.bench.serving import serving
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 

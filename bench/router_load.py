@@ -23,7 +23,7 @@ import aiohttp
 import psutil
 
 from twostroke.bench.simulated_workers import run_workers
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 
 WARM_UP_SECONDS = 2.0
 START_SECONDS = 120.0

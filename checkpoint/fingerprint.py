@@ -2,10 +2,9 @@
 
 import hashlib
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.hub import TOKENIZER_FILES
 from twostroke.cluster.messages import Fingerprint
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def text_fingerprint(checkpoint: Checkpoint) -> Fingerprint:

@@ -24,7 +24,7 @@ def show(
     """Print the acceptance length of each model, draft and thinking mode at each draft length K."""
     from twostroke.bench.load.report import figure, print_table
     from twostroke.golden import table as golden_file
-    from twostroke.golden.row import list_cells, model_key, on_off
+    from twostroke.golden.table import list_cells, model_key, on_off
 
     everything = golden_file.load_rows(table)
     rows = [row for row in everything if model_key(model or "") in model_key(row.model)]

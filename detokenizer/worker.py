@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
-from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.member import MemberLoop
 from twostroke.cluster.messages import Cancel, Held, Key, Message, Open, Output, Ping, Stats
 from twostroke.cluster.settings import Settings

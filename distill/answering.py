@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import jinja2
 import torch
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from twostroke.checkpoint.hub import Checkpoint, read_json
+from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.hub import read_json
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.distill.answering import BLOCK_PROMPTS, Answerer

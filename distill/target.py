@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe, llama

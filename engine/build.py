@@ -1,6 +1,6 @@
 """An engine from the settings. `decode/build.py` gives it drafts."""
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.engine.drafts.policy import DraftPolicy

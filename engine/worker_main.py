@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
-from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster.kv_transfer.connector import Links
 from twostroke.cluster.kv_transfer.process_group import confine_nccl
 from twostroke.cluster.messages import Fingerprint, Role

@@ -7,8 +7,16 @@ from pathlib import Path
 from twostroke.checkpoint.hub import read_json
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.golden.row import UNNAMED_DRAFT, CostCurve, Row, draft_key, list_cells, model_key, on_off
-from twostroke.golden.table import load_rows
+from twostroke.golden.table import (
+    UNNAMED_DRAFT,
+    AcceptanceCurve,
+    Row,
+    draft_key,
+    list_cells,
+    load_rows,
+    model_key,
+    on_off,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Golden:
     def row(self, thinking: bool | None = None) -> Row | None:
         return self.rows.get(self.default_thinking if thinking is None else thinking)
 
-    def prior(self, thinking: bool | None = None) -> CostCurve:
+    def prior(self, thinking: bool | None = None) -> AcceptanceCurve:
         """Draft length -> AL. It may be empty, have gaps, or fall."""
         row = self.row(thinking) or self.row()
         return row.lengths if row else {}

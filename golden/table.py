@@ -1,20 +1,74 @@
-"""Reads golden tables, in our format or InferenceX's, and writes ours."""
+"""Golden tables: rows of measured acceptance lengths, read from our format or InferenceX's, and written in ours."""
 
 import dataclasses
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from twostroke.cluster import files, values
 from twostroke.cluster.errors import UserError
-from twostroke.golden.row import UNNAMED_DRAFT, CostCurve, Row
 
 VERSION = 1
 SHIPPED_TABLE = Path(__file__).with_name("table.yaml")
-
-_ROW_KEYS = [field.name for field in dataclasses.fields(Row)]
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "presence_penalty")
+
+AcceptanceCurve = Mapping[int, float]  # draft length -> tokens emitted per verification, the target's own included
+UNNAMED_DRAFT = "any"  # for a file that doesn't say which draft it measured
+
+
+@dataclass(frozen=True)
+class Row:
+    """The acceptance lengths of one model, draft and thinking mode, with the conditions behind them."""
+
+    model: str
+    draft: str
+    thinking: bool
+    lengths: AcceptanceCurve
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    workload: str | None = None
+    output_len: int | None = None
+    source: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, bool]:
+        return model_key(self.model), draft_key(self.draft), self.thinking
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} (draft {self.draft}, thinking {on_off(self.thinking)})"
+
+
+def on_off(flag: bool) -> str:
+    return "on" if flag else "off"
+
+
+def model_key(model: str) -> str:
+    """One key for a model's hub name, its folder and its snapshot in the hub's cache, in any letter case."""
+    if cached := re.search(r"models--.+?--([^/]+)/snapshots/", model):
+        return cached[1].casefold()
+    return model.strip().rstrip("/").rsplit("/", 1)[-1].casefold()
+
+
+def draft_key(draft: str) -> str:
+    return unicodedata.normalize("NFKC", draft).casefold().strip(" .")
+
+
+def list_cells(rows: Iterable[Row]) -> str:
+    """The cells that exist, for an error message."""
+    return "; ".join(f"{row.name} K={_spans(row.lengths)}" for row in rows) or "none"
+
+
+def _spans(curve: AcceptanceCurve) -> str:
+    lengths = sorted(curve)
+    if len(lengths) > 2 and lengths[-1] - lengths[0] == len(lengths) - 1:
+        return f"{lengths[0]}..{lengths[-1]}"
+    return ",".join(map(str, lengths))
 
 
 def load_rows(path: str | Path | None = None) -> list[Row]:
@@ -96,7 +150,7 @@ def _our_rows(document: Any, source: str) -> list[Row]:
 
 def _row(entry: Any, source: str) -> Row:
     given = {key: value for key, value in files.normal_mapping(entry, source).items() if value is not None}
-    values.check_keys(given, _ROW_KEYS, source)
+    values.check_keys(given, [field.name for field in dataclasses.fields(Row)], source)
     if missing := [key for key in ("model", "draft", "thinking", "lengths") if key not in given]:
         raise UserError(f"{source} has no {' and no '.join(missing)}")
     fields: dict[str, Any] = {}
@@ -115,7 +169,7 @@ def _row(entry: Any, source: str) -> Row:
     return Row(**fields)
 
 
-def _curve(cells: Any, source: str) -> CostCurve:
+def _curve(cells: Any, source: str) -> AcceptanceCurve:
     if not isinstance(cells, dict) or not cells:
         raise UserError(f"{source} needs `draft length: acceptance length` pairs, not {values.shown(cells)}")
     curve: dict[int, float] = {}

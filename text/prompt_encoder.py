@@ -4,7 +4,7 @@ import functools
 
 import jinja2
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.text.chat_template import ChatTemplate
 from twostroke.text.tokenizer import load_spec
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from twostroke.checkpoint.hub import TEXT_FILES, read_json
+from twostroke.checkpoint.hub import TEXT_FILES, TOKENIZER_FILES, read_json
 from twostroke.cluster.errors import UserError
 
 FORMAT_VERSION = 1
@@ -72,7 +72,7 @@ def _digest(folder: Path) -> str:
 
 
 def _describe_in_child(folder: Path) -> bytes:
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer (tokenizer.json, tokenizer.model or vocab.json)")
     command = [sys.executable, "-P", "-m", "twostroke.text.tokenizer", str(folder)]
     child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)

@@ -16,7 +16,7 @@ import triton
 
 from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes, Workload
 from twostroke.bench.gpu.peers import Generate, attention_seconds, copy_bandwidth
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings

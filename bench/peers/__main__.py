@@ -24,7 +24,7 @@ from twostroke.bench.peers import rows as measured
 from twostroke.bench.peers.report import Run
 from twostroke.bench.peers.servers import LLAMA, NAMES, OURS, VLLM, Server, Setup, check_environment, started
 from twostroke.bench.script import run_script
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster import files, values
 from twostroke.cluster.errors import UserError
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from twostroke.golden.row import CostCurve
+from twostroke.golden.table import AcceptanceCurve
 
 UNKNOWN_RATE = 0.6  # where the golden table has no curve
 PRIOR_TRIALS = 8.0  # what a prior is worth
@@ -10,7 +10,7 @@ WINDOW = 256.0  # trials that an average over all requests remembers
 BINS = 20  # of confidence
 
 
-def rates_from_curve(curve: CostCurve, depths: int) -> list[float]:
+def rates_from_curve(curve: AcceptanceCurve, depths: int) -> list[float]:
     """For each depth, the chance of acceptance given that the drafts before it were accepted.
 
     Each cell was measured in a run of its own, so a curve may have gaps or fall. That makes these no more than a prior.
@@ -50,7 +50,7 @@ class HeadRecord:
 
     REFRESH = 64  # trials between two summaries of the calibration
 
-    def __init__(self, prior: CostCurve, depths: int) -> None:
+    def __init__(self, prior: AcceptanceCurve, depths: int) -> None:
         self.by_depth = Averages(rates_from_curve(prior, depths))
         centres = [(index + 0.5) / BINS for index in range(BINS)]
         # A first draft is made from the target's state, a later one from the head's own: they are calibrated apart.

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from twostroke.checkpoint.hub import Checkpoint, read_json, resolve
+from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.hub import read_json, resolve
 from twostroke.checkpoint.tensor_index import fingerprint, list_tensors
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings

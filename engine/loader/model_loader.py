@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import ALONE, Ranks
 from twostroke.engine.drafts.base import Draft

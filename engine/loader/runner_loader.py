@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import psutil
 import torch
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings

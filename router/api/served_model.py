@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.body import validate

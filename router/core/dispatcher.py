@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
-from twostroke.checkpoint.hub import Checkpoint
 from twostroke.cluster import status, wire
 from twostroke.cluster.member import beat_seconds
 from twostroke.cluster.messages import Fingerprint, Message, Open, Output

@@ -8,7 +8,7 @@ from tests.decode.simulation import DEVICES, LONGEST, Simulation
 from twostroke.decode.speculation.acceptance import rates_from_curve
 from twostroke.decode.speculation.costs import CostCurve
 from twostroke.golden.lookup import Golden
-from twostroke.golden.row import Row
+from twostroke.golden.table import Row
 
 CASES = [("stepwise", device, count) for device in ("fast cpu", "slow cpu") for count in (1, 4, 16, 32)]
 CASES += [("ahead", "gpu", count) for count in (1, 16, 64, 128, 256)] + [("ahead", "fast cpu", 4)]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.distill.stored import read_answers
 from tests.kernels.plain_recall import longest_matches
 from tests.support.tiny_families import edit_config, edit_tensors
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings

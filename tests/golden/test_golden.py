@@ -14,7 +14,7 @@ from twostroke.cluster.settings import Settings
 from twostroke.decode.speculation.drift import DriftAlarm
 from twostroke.golden import table as golden_file
 from twostroke.golden.lookup import Golden, resolve
-from twostroke.golden.row import Row
+from twostroke.golden.table import Row
 
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "golden_al"
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="InferenceX's files are not beside the repository")

@@ -10,7 +10,7 @@ from tests.gpu.pairs import ON_GPU
 from tests.support.tiny import write_model
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from twostroke.bench.gpu.models import LLAMA_3_8B
-from twostroke.checkpoint.hub import Checkpoint
+from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine

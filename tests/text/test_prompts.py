@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from twostroke.checkpoint.hub import Checkpoint, resolve
+from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.hub import resolve
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.answer import Context
