@@ -18,6 +18,7 @@ from twostroke.cluster import addresses, files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy import checks
+from twostroke.deploy.advertise import fits_any_host, resolve_advertise
 from twostroke.deploy.role import with_addresses
 from twostroke.deploy.supervisor.process import RoleSpec
 from twostroke.deploy.supervisor.supervisor import Supervisor
@@ -98,7 +99,7 @@ class Cluster(ABC):
         member = dataclasses.replace(self.settings, api_key=None, address_file=None, secret_file=None)
         self.supervisor.add(RoleSpec("detokenizer", "detokenizer", member))
         if not self.workers_are_local:  # an interface or a subnet means something on other hosts too; an address not
-            portable = wanted_advertise if addresses.fits_any_host(wanted_advertise) else None
+            portable = wanted_advertise if fits_any_host(wanted_advertise) else None
             member = dataclasses.replace(member, advertise=portable)
         self._start_workers(member)
 
@@ -112,7 +113,7 @@ class Cluster(ABC):
         self._folder = _private_folder()
         router = settings.router or f"ipc://{self._folder}/router"
         if settings.advertise and not settings.router:
-            router = addresses.join_host_port(addresses.resolve_advertise(settings.advertise), 0)
+            router = addresses.join_host_port(resolve_advertise(settings.advertise), 0)
         settings = with_addresses("router", dataclasses.replace(settings, router=router))
 
         on_every_interface = (

@@ -8,6 +8,7 @@ from typing import Literal
 from twostroke.cluster import addresses
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.deploy.advertise import address_towards, resolve_advertise
 
 Role = Literal["router", "detokenizer", "prefill", "decode"]
 
@@ -29,14 +30,14 @@ def configure_logging(name: str, level: str) -> None:
 
 def with_addresses(role: Role, settings: Settings) -> Settings:
     """Turn --advertise into an IP address of this host and --router into a full endpoint."""
-    advertise = addresses.resolve_advertise(settings.advertise) if settings.advertise else None
+    advertise = resolve_advertise(settings.advertise) if settings.advertise else None
     router = settings.router or addresses.join_host_port(advertise or "127.0.0.1", DEFAULT_ROUTER_PORT)
     if not router.startswith("ipc://"):
         host, port = addresses.split_endpoint(router)
         if port == 0 and role != "router":
             raise UserError(f"--router {router} needs the port that the router has bound")
         if host not in addresses.WILDCARDS:
-            advertise = advertise or addresses.address_towards(host)
+            advertise = advertise or address_towards(host)
         router = f"tcp://{addresses.join_host_port(host, port)}"
     return dataclasses.replace(settings, advertise=advertise, router=router)
 

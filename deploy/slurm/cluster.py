@@ -7,9 +7,9 @@ import os
 import subprocess
 from collections import deque
 
-from twostroke.cluster import addresses
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.deploy.advertise import address_towards
 from twostroke.deploy.cluster import Cluster
 from twostroke.deploy.role import Role
 from twostroke.deploy.supervisor.process import RoleSpec
@@ -79,7 +79,7 @@ def _own_address(nodes: list[str]) -> str | None:
     """The route to another node is the better witness, since many hosts resolve their own name to loopback."""
     for node in reversed(nodes):
         with contextlib.suppress(UserError):
-            if address := addresses.address_towards(node):
+            if address := address_towards(node):
                 return address
     if len(nodes) > 1:
         raise UserError(f"cannot tell which address of this node reaches {nodes[-1]}; name it with --advertise")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from twostroke.cluster import addresses
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.deploy.advertise import resolve_advertise
 from twostroke.deploy.local import worker_names
 from twostroke.deploy.role import with_addresses
 from twostroke.deploy.supervisor.gpus import place_workers, usable_gpus
@@ -48,12 +48,12 @@ def test_too_few_gpus(monkeypatch):
 
 @pytest.mark.parametrize("wanted", ["127.0.0.1", "lo", "127.0.0.0/8", "localhost"])
 def test_advertise_takes_an_address_an_interface_a_subnet_or_a_name(wanted):
-    assert addresses.resolve_advertise(wanted) == "127.0.0.1"
+    assert resolve_advertise(wanted) == "127.0.0.1"
 
 
 def test_advertise_refuses_an_address_of_another_host():
     with pytest.raises(UserError, match=r"matches no address of this host, which has .*127\.0\.0\.1 \(lo\)"):
-        addresses.resolve_advertise("2001:db8::1")
+        resolve_advertise("2001:db8::1")
 
 
 @pytest.mark.parametrize(
