@@ -1,0 +1,1 @@
+"""Benchmarks: of any server over HTTP, of our configurations against each other, and of parts alone."""

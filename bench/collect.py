@@ -3,10 +3,10 @@
 import dataclasses
 from pathlib import Path
 
+from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load import report, workloads
 from twostroke.bench.load.measure import Result, measure
 from twostroke.bench.load.options import Options
-from twostroke.bench.serving import serving
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.golden import lookup as golden
@@ -19,11 +19,11 @@ def collect(settings: Settings, options: Options, max_length: int) -> Row:
         raise UserError("golden collect needs a draft, but --draft is none")
     workloads.build(options)  # a bad prompt file should fail before the weights load
     thinking = settings.thinking == "on"
-    launch = dataclasses.replace(
+    real = dataclasses.replace(
         settings, acceptance="real", draft_length=str(max_length), golden_table=None, golden_model=None
     )
     curve, kind = {}, None
-    with serving(launch) as url:
+    with temporary_cluster(real) as url:
         for length in range(1, max_length + 1):
             # Templates disagree on the switch's name.
             template = {"enable_thinking": thinking, "thinking": thinking}

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from typer import Option
 
+from twostroke.bench.harness import run_script
 from twostroke.bench.load import workloads
 from twostroke.bench.load.options import Options
 from twostroke.bench.load.report import print_table
 from twostroke.bench.peers.servers import LLAMA, check_environment, gguf_file, llama_script
-from twostroke.bench.script import run_script
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
@@ -45,7 +45,7 @@ LONGEST_PROMPT = 512
 
 
 @dataclass(frozen=True)
-class Text:
+class AnsweredPrompt:
     tokens: list[int]
     prompt_length: int
 
@@ -56,7 +56,7 @@ def divergence(reference: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return (expected.exp() * (expected - found)).sum(-1), reference.argmax(-1) == logits.argmax(-1)
 
 
-def answer_logits(runner: Runner, text: Text) -> Tensor:
+def answer_logits(runner: Runner, text: AnsweredPrompt) -> Tensor:
     """The logits that predict each token of the answer."""
     inputs, found = text.tokens[:-1], []
     runner.open(0, inputs, SamplingParams())
@@ -66,7 +66,7 @@ def answer_logits(runner: Runner, text: Text) -> Tensor:
     return found[0]
 
 
-def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len: int) -> list[Text]:
+def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len: int) -> list[AnsweredPrompt]:
     """Sampled, since a small model's greedy text soon repeats itself, which any precision predicts."""
     encoder = PromptEncoder(checkpoint)
     conversations = workloads.build(Options("mixed", num_prompts=count))
@@ -74,10 +74,10 @@ def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len
     stops = checkpoint.eos_token_ids
     params = [SamplingParams(output_len, 0.8, seed=seed, stop_token_ids=stops) for seed in range(count)]
     outputs = sorted(generate(Engine(runner), prompts, params))
-    return [Text(prompts[index] + output, len(prompts[index])) for index, output in outputs]
+    return [AnsweredPrompt(prompts[index] + output, len(prompts[index])) for index, output in outputs]
 
 
-def llama_logits(environment: Path, gguf: Path, texts: Sequence[Text]) -> Iterator[Tensor]:
+def llama_logits(environment: Path, gguf: Path, texts: Sequence[AnsweredPrompt]) -> Iterator[Tensor]:
     with tempfile.TemporaryDirectory() as folder:
         listed = json.dumps([[text.tokens, text.prompt_length] for text in texts])
         command = [*llama_script(environment, "llama_logits.py"), str(gguf), folder]

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load.measure import measure
 from twostroke.bench.load.options import Options
-from twostroke.bench.serving import serving
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
@@ -109,14 +109,14 @@ def run(arguments: argparse.Namespace) -> bool:
     trial = Trial(base, arguments.concurrency, arguments.rounds)
     with tempfile.TemporaryDirectory() as folder:
         write_useless_head(settings, Path(folder))
-        with serving(settings) as url:
+        with temporary_cluster(settings) as url:
             fixed = {f"K={length}": Arm(url, length) for length in arguments.lengths}
             names = list(fixed)
             names.insert(len(names) // 2, "auto")  # in the middle, it runs close in time to all the others
             met = trial.compare("The trained head", {name: fixed.get(name, Arm(url)) for name in names})
         with (
-            serving(dataclasses.replace(settings, draft="none")) as plain,
-            serving(dataclasses.replace(settings, draft=folder)) as useless,
+            temporary_cluster(dataclasses.replace(settings, draft="none")) as plain,
+            temporary_cluster(dataclasses.replace(settings, draft=folder)) as useless,
         ):
             return trial.compare("A head of random weights", {"none": Arm(plain), "auto": Arm(useless)}) and met
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 import multiprocessing
-import resource
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import psutil
 
+from twostroke.bench.load.measure import allow_many_sockets
 from twostroke.bench.simulated_workers import run_workers
 from twostroke.checkpoint.config import Checkpoint
 
@@ -137,9 +137,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=25_000, help="tokens a second that the workers offer")
     parser.add_argument("--seconds", type=float, default=12)
     arguments = parser.parse_args()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     print("streams  length  tokens/s  events/s  router us/token  detokenizer us/token")
     for streams in map(int, arguments.streams.split(",")):
         for window in measure(arguments.model, arguments.workers, streams, arguments.rate, arguments.seconds):

@@ -17,19 +17,20 @@ def sweep(
 ) -> None:
     """Measure several configurations at several concurrencies, and draw their Pareto front. It resumes."""
     from twostroke.bench.load import report
-    from twostroke.bench.serving import public_values
-    from twostroke.bench.sweep import file as sweep_file
     from twostroke.bench.sweep import pareto
-    from twostroke.bench.sweep.run import plan, run
+    from twostroke.bench.sweep.file import check_models, read_sweep
+    from twostroke.bench.sweep.run import plan, public_values, run
     from twostroke.cluster import files
 
-    described = sweep_file.read_sweep(file)
-    sweep_file.check_models(described)
-    jobs = plan(described)
+    described = read_sweep(file)
+    check_models(described)
+    measurements = plan(described)
     if check:
-        for job in jobs:
-            load = f"{job.options.num_prompts} prompts of {job.options.workload}" if job.options else job.arm.accuracy
-            print(f"{job.label}: {load}; {dict(sorted(public_values(job.settings).items()))}")
+        for each in measurements:
+            load = (
+                f"{each.options.num_prompts} prompts of {each.options.workload}" if each.options else each.arm.accuracy
+            )
+            print(f"{each.label}: {load}; {dict(sorted(public_values(each.settings).items()))}")
         return
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
@@ -37,14 +38,14 @@ def sweep(
 
     folder = out or Path(f"{file.stem}-results")
     # Also shows that the folder can be written, before anything is measured.
-    files.write_text(folder / "index.txt", "".join(f"{job.file_name}\n" for job in jobs))
-    done = run(jobs, folder, fresh=fresh)
-    points = pareto.gather(result for job, result in done if result and job.options)
+    files.write_text(folder / "index.txt", "".join(f"{each.file_name}\n" for each in measurements))
+    done = run(measurements, folder, fresh=fresh)
+    points = pareto.gather(result for each, result in done if result and each.options)
     if points:
         pareto.print_points(points)
-    for job, result in done:
-        if result and not job.options:
-            print(f"{job.label}: {result['accuracy']:.1%} of {result['completed']} questions, with real acceptance")
+    for each, result in done:
+        if result and not each.options:
+            print(f"{each.label}: {result['accuracy']:.1%} of {result['completed']} questions, with real acceptance")
     if any(point.synthetic for point in points):
         print(report.SYNTHETIC_NOTE)
     for warning in pareto.warnings(points):

@@ -1,0 +1,1 @@
+"""What a deployment's processes agree on: settings, messages and the network."""

@@ -1,0 +1,1 @@
+"""`twostroke draft train`: distils a model into a draft head."""

@@ -1,0 +1,1 @@
+"""The table of measured acceptance lengths, by model, draft and draft length."""

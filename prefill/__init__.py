@@ -1,0 +1,1 @@
+"""The prefill worker: it computes prompts, and sends their KV cache on."""

@@ -1,0 +1,1 @@
+"""`twostroke bench`: a load generator for any OpenAI-compatible server."""

@@ -14,7 +14,7 @@ from yarl import URL
 
 from twostroke.bench.load import workloads
 from twostroke.bench.load.options import Options
-from twostroke.bench.load.stream import Outcome, StreamReader, error_message
+from twostroke.bench.load.stream import CompletionParser, Outcome, error_message
 from twostroke.cluster.errors import UserError
 from twostroke.text.prompt_file import Message
 
@@ -38,7 +38,7 @@ class Client:
         timeout = aiohttp.ClientTimeout(sock_connect=options.timeout, sock_read=options.timeout)
         outcome = into or Outcome()
         outcome.sent = time.perf_counter()
-        reader = StreamReader(outcome)
+        parser = CompletionParser(outcome)
         try:
             async with self._session.post(url, data=body, timeout=timeout, allow_redirects=False) as response:
                 outcome.synthetic = response.headers.get(ACCEPTANCE_HEADER, "").startswith("synthetic")
@@ -47,12 +47,12 @@ class Client:
                 elif response.content_type == "application/json":
                     outcome.error = "the server answered without streaming"
                 else:
-                    await _read_stream(response.content, reader)
+                    await _read_stream(response.content, parser)
         except TimeoutError:
             outcome.error = f"nothing arrived for {options.timeout:g} s"
         except _NETWORK_ERRORS as error:
             outcome.error = f"connection failed: {type(error).__name__}"
-        reader.close(time.perf_counter())
+        parser.close(time.perf_counter())
         return outcome
 
     async def cluster(self) -> dict[str, Any]:
@@ -109,10 +109,10 @@ class Client:
         return {key: value for key, value in body.items() if value is not None}
 
 
-async def _read_stream(content: aiohttp.StreamReader, reader: StreamReader) -> None:
-    while not reader.done and (chunk := await content.readany()):
-        reader.feed(chunk, time.perf_counter())
-    if not reader.outcome.error and not content.is_eof():
+async def _read_stream(content: aiohttp.StreamReader, parser: CompletionParser) -> None:
+    while not parser.done and (chunk := await content.readany()):
+        parser.feed(chunk, time.perf_counter())
+    if not parser.outcome.error and not content.is_eof():
         # The connection can be reused only once the body has ended, which some servers never let it do.
         with contextlib.suppress(*_NETWORK_ERRORS):
             await asyncio.wait_for(content.wait_eof(), 0.02)

@@ -1,9 +1,13 @@
-"""One benchmark run, from warm-up to result."""
+"""One benchmark run, from warm-up to result: a workload sent at a rate and under a concurrency limit."""
 
 import asyncio
+import contextlib
 import dataclasses
 import datetime
+import random
+import resource
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvloop
@@ -11,13 +15,15 @@ import uvloop
 from twostroke.bench.load import summary, workloads
 from twostroke.bench.load.client import Client, connect
 from twostroke.bench.load.options import Options
-from twostroke.bench.load.traffic import Progress, send_all
+from twostroke.bench.load.stream import Outcome
+from twostroke.bench.load.workloads import Conversation
 from twostroke.cluster.errors import UserError
 
 RESULT_VERSION = 1
 COUNTER_WAIT = 3.0  # seconds that a server's counters may trail its streams
 
 Result = dict[str, Any]
+Progress = Callable[[Outcome], None]
 
 
 def measure(
@@ -40,7 +46,7 @@ def measure(
 
 async def _measure(
     client: Client,
-    conversations: list[workloads.Conversation],
+    conversations: list[Conversation],
     options: Options,
     progress: Progress | None,
     detailed: bool,
@@ -86,3 +92,52 @@ async def _counters_after(client: Client, before: dict[str, float], tokens: int)
         if name not in counters or counters[name] - before.get(name, 0) >= tokens or time.monotonic() > deadline:
             return counters
         await asyncio.sleep(0.05)
+
+
+async def send_all(
+    client: Client, conversations: Sequence[Conversation], options: Options, progress: Progress | None = None
+) -> list[Outcome]:
+    """Every request's outcome, in the workload's order. A conversation keeps its slot through all its turns."""
+    allow_many_sockets()
+    slots = asyncio.Semaphore(options.max_concurrency or len(conversations))
+    arrivals = random.Random(options.seed)
+    due = time.perf_counter()
+    tasks = []
+    async with asyncio.TaskGroup() as group:
+        for number, conversation in enumerate(conversations):
+            if (early := due - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
+            await slots.acquire()
+            seed = (options.seed * 1_000_003 + options.skip + number) % 2**31
+            tasks.append(group.create_task(_converse(client, conversation, due, seed, options, progress)))
+            tasks[-1].add_done_callback(lambda _: slots.release())
+            if options.request_rate:
+                due += arrivals.expovariate(options.request_rate)
+    return [outcome for task in tasks for outcome in task.result()]
+
+
+async def _converse(
+    client: Client, conversation: Conversation, due: float, seed: int, options: Options, progress: Progress | None
+) -> list[Outcome]:
+    messages = list(conversation.messages)
+    outcomes: list[Outcome] = []
+    for turn in range(conversation.requests):
+        if outcomes and outcomes[-1].error:
+            now = time.perf_counter()
+            outcome = Outcome(sent=now, ended=now, error="not sent, since an earlier turn failed")
+        else:
+            if outcomes:
+                messages.append({"role": "assistant", "content": outcomes[-1].text})
+                messages.append({"role": "user", "content": conversation.follow_ups[turn - 1]})
+            outcome = await client.complete(messages, conversation.max_tokens, seed, options)
+        outcomes.append(outcome)
+        if progress:
+            progress(outcome)
+    outcomes[0].waited = max(0.0, outcomes[0].sent - due)
+    return outcomes
+
+
+def allow_many_sockets() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

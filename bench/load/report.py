@@ -9,9 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from twostroke.bench.load.measure import Result
+from twostroke.bench.load.measure import Progress, Result
 from twostroke.bench.load.stream import Outcome
-from twostroke.bench.load.traffic import Progress
 
 SYNTHETIC_NOTE = "SYNTHETIC ACCEPTANCE: accepted counts were forced, and the text is not the model's."
 

@@ -40,20 +40,20 @@ class Outcome:
         return [later - earlier for earlier, later in pairwise(self.chunk_times)]
 
 
-class StreamReader:
+class CompletionParser:
     """Fills an `Outcome` from the body of a streamed chat or text completion."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self.done = False
-        self._parser = EventParser()
+        self._events = EventParser()
         self._pieces: list[str] = []
         self._finish_time: float | None = None
         self._counted = False
 
     def feed(self, chunk: bytes, now: float) -> None:
         try:
-            for name, data in self._parser.feed(chunk):
+            for name, data in self._events.feed(chunk):
                 if self.done:
                     return
                 if name == b"error":

@@ -1,0 +1,1 @@
+"""`make bench-peers`: twostroke beside llama.cpp and vLLM."""

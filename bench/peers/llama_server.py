@@ -27,7 +27,7 @@ BATCH_TOKENS = 2048  # llama-server's default
 
 
 @dataclass
-class Request:
+class Completion:
     tokens: list[int]  # the prompt, then the output
     prompt_length: int
     max_tokens: int
@@ -42,9 +42,9 @@ class Request:
 
 class Batcher:
     def __init__(self, gguf: str, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self.waiting: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self.waiting: queue.SimpleQueue[Completion] = queue.SimpleQueue()
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._running: dict[int, Request] = {}
+        self._running: dict[int, Completion] = {}
         self._cached: list[list[int]] = [[] for _ in range(SLOTS)]
         llama.llama_backend_init()
         model = llama.llama_model_load_from_file(gguf.encode(), llama.llama_model_default_params())
@@ -67,7 +67,7 @@ class Batcher:
                 logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, row), (self._vocabulary,))
                 self._emit(slot, int(logits.argmax()))
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: Completion) -> None:
         # The lowest free slot: llama.cpp splits a batch wherever its sequence ids have a gap.
         slot = min(set(range(SLOTS)) - self._running.keys())
         cached, shared = self._cached[slot], 0
@@ -141,7 +141,7 @@ def serve(folder: Path, gguf: str, port: int) -> None:
                 self.send_error(400, f"only greedy requests with ignore_eos, of at most {SLOT_TOKENS} tokens")
                 return
             self._begin(200, "text/event-stream")
-            request = Request(tokens, len(tokens), body["max_tokens"], self.wfile, sent_until=len(tokens))
+            request = Completion(tokens, len(tokens), body["max_tokens"], self.wfile, sent_until=len(tokens))
             batcher.waiting.put(request)
             request.finished.wait()
 
@@ -150,10 +150,10 @@ def serve(folder: Path, gguf: str, port: int) -> None:
             self.send_header("Content-Type", content_type)
             self.end_headers()
 
-    class Server(ThreadingHTTPServer):
+    class Listener(ThreadingHTTPServer):
         request_queue_size = 128
 
-    threading.Thread(target=Server(("127.0.0.1", port), Handler).serve_forever, daemon=True).start()
+    threading.Thread(target=Listener(("127.0.0.1", port), Handler).serve_forever, daemon=True).start()
     batcher.run()
 
 

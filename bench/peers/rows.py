@@ -17,7 +17,7 @@ from twostroke.bench.load.measure import Result, measure
 from twostroke.bench.load.options import Options
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import percentile
-from twostroke.bench.peers.servers import START_TIMEOUT, Server
+from twostroke.bench.peers.servers import START_TIMEOUT, ServerProcess
 from twostroke.cluster.errors import UserError
 
 OUTPUT_TOKENS = 128
@@ -56,7 +56,7 @@ def options_for(row: str, round_index: int, scale: int) -> Options:
     )
 
 
-def run_row(server: Server, row: str, round_index: int, scale: int) -> Result:
+def run_row(server: ServerProcess, row: str, round_index: int, scale: int) -> Result:
     if row == "gap":
         return uvloop.run(_gaps(server.url, round_index))
     result = _checked(measure(server.url, options_for(row, round_index, scale), detailed=True))
@@ -66,19 +66,19 @@ def run_row(server: Server, row: str, round_index: int, scale: int) -> Result:
     return result
 
 
-def warm_up(server: Server, *, streams: int, tokens: int, output_len: int) -> None:
+def warm_up(server: ServerProcess, *, streams: int, tokens: int, output_len: int) -> None:
     """Random words, with a seed of their own: nothing that is measured later enters the prefix cache."""
     load = {"num_prompts": streams, "input_len": tokens, "output_len": output_len, "seed": 1000 * tokens + streams}
-    patient = dataclasses.replace(_BASE, timeout=START_TIMEOUT)  # a peer may compile for its first request
-    _checked(measure(server.url, dataclasses.replace(patient, workload="random", **load)))  # type: ignore[arg-type]
+    options = dataclasses.replace(_BASE, timeout=START_TIMEOUT)  # a peer may compile for its first request
+    _checked(measure(server.url, dataclasses.replace(options, workload="random", **load)))  # type: ignore[arg-type]
 
 
-def memory(server: Server) -> dict[str, Any]:
+def memory(server: ServerProcess) -> dict[str, Any]:
     processes = server.processes()
     return {"pss_bytes": sum(process.memory_full_info().pss for process in processes), "processes": len(processes)}
 
 
-def idle_cores(servers: list[Server]) -> float:
+def idle_cores(servers: list[ServerProcess]) -> float:
     """The CPU that waiting servers take from the one being measured."""
 
     def used() -> float:

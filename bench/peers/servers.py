@@ -41,7 +41,7 @@ class Setup:
     work_folder: Path  # for logs and converted weights
 
 
-class Server:
+class ServerProcess:
     def __init__(self, name: str, process: subprocess.Popen[bytes], url: str) -> None:
         self.name, self.url = name, url
         self._process = process
@@ -75,7 +75,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(name: str, setup: Setup) -> Iterator[Server]:
+def started(name: str, setup: Setup) -> Iterator[ServerProcess]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command, environment = _command(name, setup, str(port))
@@ -89,7 +89,7 @@ def started(name: str, setup: Setup) -> Iterator[Server]:
             process_group=0,
             stdin=subprocess.DEVNULL,
         )
-    server = Server(name, process, f"http://127.0.0.1:{port}")
+    server = ServerProcess(name, process, f"http://127.0.0.1:{port}")
     try:
         deadline = time.monotonic() + START_TIMEOUT
         while not is_healthy(server.url):
@@ -112,9 +112,8 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
     assert setup.vllm_env
     server = [str(setup.vllm_env / "bin/python"), "-P", "-m", "vllm.entrypoints.openai.api_server"]
     flags = ["--host", "127.0.0.1", "--port", port, "--dtype", vllm_dtype(), "--max-model-len", "4096"]
-    return [*server, "--model", str(setup.model_folder), *flags, *setup.vllm_args], _vllm_environment(
-        name, setup.vllm_env
-    )
+    command = [*server, "--model", str(setup.model_folder), *flags, *setup.vllm_args]
+    return command, _vllm_environment(name, setup.vllm_env)
 
 
 def check_environment(environment: Path | None, flag: str) -> None:

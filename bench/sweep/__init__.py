@@ -1,0 +1,1 @@
+"""`twostroke sweep`: several configurations at several concurrencies, and their Pareto front."""

@@ -8,10 +8,10 @@ from typing import Any
 import uvloop
 
 from twostroke.bench.load.client import connect
+from twostroke.bench.load.measure import send_all
 from twostroke.bench.load.options import Options
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import summarize
-from twostroke.bench.load.traffic import send_all
 from twostroke.bench.load.workloads import Conversation
 from twostroke.cluster.errors import UserError
 from twostroke.text.prompt_file import FilePrompt, read_prompts

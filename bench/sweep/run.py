@@ -11,21 +11,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load import report, workloads
 from twostroke.bench.load.measure import RESULT_VERSION, Result, measure
 from twostroke.bench.load.options import Options
-from twostroke.bench.serving import public_values, serving
 from twostroke.bench.sweep import accuracy
 from twostroke.bench.sweep.file import Arm, Sweep
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.deploy.config import FIELDS, changed_values
 from twostroke.deploy.supervisor.gpus import usable_gpus
 from twostroke.golden import lookup as golden
 
 
 @dataclass(frozen=True)
-class Job:
+class Measurement:
     """One point of one round or, without `options`, an arm's accuracy check."""
 
     arm: Arm
@@ -51,53 +52,60 @@ class Job:
         return f"{re.sub(r'[^a-z0-9]+', '-', self.label.lower()).strip('-')[-80:]}-{digest}.json"
 
 
-def plan(sweep: Sweep) -> list[Job]:
+def plan(sweep: Sweep) -> list[Measurement]:
     """Round by round. Arms that share a cluster take turns at each concurrency."""
     clusters: dict[tuple[Settings, str], list[Arm]] = {}
     for arm in sweep.arms:
         clusters.setdefault(_cluster_key(arm, arm.settings), []).append(arm)
 
-    jobs = []
+    measurements = []
     for round_number in range(1, sweep.rounds + 1):
         for arms in clusters.values():
             turn = (round_number - 1) % len(arms)
-            points = [job for arm in arms[turn:] + arms[:turn] for job in _points(arm, round_number)]
-            jobs += sorted(points, key=lambda job: job.options.max_concurrency or 0 if job.options else 0)
+            points = [each for arm in arms[turn:] + arms[:turn] for each in _points(arm, round_number)]
+            measurements += sorted(points, key=lambda each: each.options.max_concurrency or 0 if each.options else 0)
             if round_number == sweep.rounds:
-                jobs += [_accuracy_job(arm) for arm in arms if arm.accuracy]
-    return jobs
+                measurements += [_accuracy_check(arm) for arm in arms if arm.accuracy]
+    return measurements
 
 
-def run(jobs: list[Job], folder: Path, *, fresh: bool = False) -> list[tuple[Job, Result | None]]:
+def run(
+    measurements: list[Measurement], folder: Path, *, fresh: bool = False
+) -> list[tuple[Measurement, Result | None]]:
     """Measure what `folder` lacks. An arm that fails doesn't stop the others; its results come back as None."""
     if fresh:
-        for job in jobs:
-            (folder / job.file_name).unlink(missing_ok=True)
-    missing = [job for job in jobs if _saved(job, folder) is None]
-    print(f"{len(jobs) - len(missing)} of {len(jobs)} results are already in {folder}", flush=True)
-    for _, group in itertools.groupby(missing, key=lambda job: _cluster_key(job.arm, job.settings)):
+        for each in measurements:
+            (folder / each.file_name).unlink(missing_ok=True)
+    missing = [each for each in measurements if _saved(each, folder) is None]
+    print(f"{len(measurements) - len(missing)} of {len(measurements)} results are already in {folder}", flush=True)
+    for _, group in itertools.groupby(missing, key=lambda each: _cluster_key(each.arm, each.settings)):
         batch = list(group)
-        with _reporting_failure(batch[0].arm.name), serving(batch[0].settings) as url:
-            for job in batch:
-                with _reporting_failure(job.label):
-                    result = _run_job(job, url)
-                    files.write_text(folder / job.file_name, json.dumps(result, indent=1) + "\n")
-                    print(f"{job.label}: {_headline(result)}", flush=True)
-    return [(job, _saved(job, folder)) for job in jobs]
+        with _reporting_failure(batch[0].arm.name), temporary_cluster(batch[0].settings) as url:
+            for each in batch:
+                with _reporting_failure(each.label):
+                    result = _measure(each, url)
+                    files.write_text(folder / each.file_name, json.dumps(result, indent=1) + "\n")
+                    print(f"{each.label}: {_headline(result)}", flush=True)
+    return [(each, _saved(each, folder)) for each in measurements]
 
 
-def _points(arm: Arm, round_number: int) -> Iterator[Job]:
+def public_values(settings: Settings) -> dict[str, object]:
+    """What differs from the defaults, without keys and secrets, for a result file."""
+    return {name: value for name, value in changed_values(settings).items() if FIELDS[name].repr}
+
+
+def _points(arm: Arm, round_number: int) -> Iterator[Measurement]:
     """Each point has prompts that this arm has not sent before, and the same ones as in a like arm."""
     skip = (round_number - 1) * sum(options.num_prompts for options in arm.runs)
     for options in arm.runs:
-        yield Job(arm, arm.settings, dataclasses.replace(options, skip=options.skip + skip), round_number)
+        yield Measurement(arm, arm.settings, dataclasses.replace(options, skip=options.skip + skip), round_number)
         skip += options.num_prompts
 
 
-def _accuracy_job(arm: Arm) -> Job:
+def _accuracy_check(arm: Arm) -> Measurement:
     if not arm.settings.synthetic:
-        return Job(arm, arm.settings, None)
-    return Job(arm, dataclasses.replace(arm.settings, acceptance="real", golden_model=None), None)
+        return Measurement(arm, arm.settings, None)
+    return Measurement(arm, dataclasses.replace(arm.settings, acceptance="real", golden_model=None), None)
 
 
 def _cluster_key(arm: Arm, settings: Settings) -> tuple[Settings, str]:
@@ -105,15 +113,15 @@ def _cluster_key(arm: Arm, settings: Settings) -> tuple[Settings, str]:
     return settings, "" if settings.prefix_cache_tokens == 0 else arm.name
 
 
-def _run_job(job: Job, url: str) -> Result:
-    settings = job.settings
-    if job.options is None:
-        assert job.arm.accuracy
-        result = {"version": RESULT_VERSION, **accuracy.check(url, job.arm.accuracy, settings.api_key)}
+def _measure(measurement: Measurement, url: str) -> Result:
+    settings = measurement.settings
+    if measurement.options is None:
+        assert measurement.arm.accuracy
+        result = {"version": RESULT_VERSION, **accuracy.check(url, measurement.arm.accuracy, settings.api_key)}
     else:
-        with report.progress_bar(job.label, job.options.num_prompts) as progress:
-            result = measure(url, job.options, api_key=settings.api_key, progress=progress)
-    described = {"arm": job.arm.name, "round": job.round, "settings": public_values(settings)}
+        with report.progress_bar(measurement.label, measurement.options.num_prompts) as progress:
+            result = measure(url, measurement.options, api_key=settings.api_key, progress=progress)
+    described = {"arm": measurement.arm.name, "round": measurement.round, "settings": public_values(settings)}
     return result | described | {"acceptance_label": golden.resolve(settings).label, "num_gpus": _gpus(settings)}
 
 
@@ -124,10 +132,10 @@ def _gpus(settings: Settings) -> int:
     return min(ranks, len(usable_gpus(settings)))
 
 
-def _saved(job: Job, folder: Path) -> Result | None:
+def _saved(measurement: Measurement, folder: Path) -> Result | None:
     """A result with failed requests stays on disk to be read, but counts as missing."""
     with contextlib.suppress(UserError):
-        result = files.read_json(folder / job.file_name)
+        result = files.read_json(folder / measurement.file_name)
         if isinstance(result, dict) and result.get("version") == RESULT_VERSION and result.get("failed") == 0:
             return result
     return None

@@ -1,0 +1,1 @@
+"""Speculative decoding: what proposes drafts, and how long they should be."""

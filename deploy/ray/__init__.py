@@ -1,0 +1,1 @@
+"""Deployments on a Ray cluster. Ray is an optional dependency, which only this folder imports."""

@@ -1,0 +1,1 @@
+"""Deployments inside a Slurm job."""

@@ -1,0 +1,1 @@
+"""Runs roles as child processes of one host, and replaces the dead and the frozen."""

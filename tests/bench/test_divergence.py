@@ -16,7 +16,7 @@ def test_divergence_is_scipys():
 
 
 def test_the_scored_rows_are_those_that_predict_the_answer(tiny_model):
-    text = divergence.Text(some_tokens(40), prompt_length=25)
+    text = divergence.AnsweredPrompt(some_tokens(40), prompt_length=25)
     expected = oracle_logits(load_oracle(tiny_model), text.tokens)[24:-1]
     torch.testing.assert_close(divergence.answer_logits(open_runner(tiny_model), text), expected, atol=1e-3, rtol=0)
 

@@ -4,8 +4,7 @@ import pytest
 
 from twostroke.bench.load import workloads
 from twostroke.bench.load.stream import Outcome
-from twostroke.bench.peers import report
-from twostroke.bench.peers import rows as measured
+from twostroke.bench.peers import report, rows
 
 
 def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
@@ -24,14 +23,14 @@ def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
 
 @pytest.mark.parametrize("scale", [1, 2])
 def test_no_server_sees_a_prompt_twice(scale):
-    runs = [measured.options_for(row, round_index, scale) for round_index in range(5) for row in measured.LOADS]
+    runs = [rows.options_for(row, round_index, scale) for round_index in range(5) for row in rows.LOADS]
     prompts = [each.messages[0]["content"] for options in runs for each in workloads.build(options)]
     assert len(set(prompts)) == len(prompts)
 
 
 def test_a_stall_that_straddles_the_span_counts_and_a_pause_between_streams_does_not():
     streams = [Outcome(chunk_times=[0.0, 0.9, 1.4, 1.5]), Outcome(chunk_times=[2.8, 2.9, 3.1, 9.0])]
-    figures = measured.gap_figures(streams, 1.0, 3.0)
+    figures = rows.gap_figures(streams, 1.0, 3.0)
     assert (figures["count"], figures["max"]) == (4, pytest.approx(500))
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.bench.mock_server import DONE, chunk, ending, event
 from twostroke.bench.load import sse
-from twostroke.bench.load.stream import Outcome, StreamReader
+from twostroke.bench.load.stream import CompletionParser, Outcome
 from twostroke.bench.load.summary import summarize
 
 STREAM = (
@@ -17,11 +17,11 @@ STREAM = (
 
 
 def read(*pieces):
-    reader = StreamReader(Outcome())
+    parser = CompletionParser(Outcome())
     for time, piece in enumerate(pieces, start=1):
-        reader.feed(piece, time)
-    reader.close(len(pieces) + 1)
-    return reader.outcome
+        parser.feed(piece, time)
+    parser.close(len(pieces) + 1)
+    return parser.outcome
 
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])

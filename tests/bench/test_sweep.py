@@ -1,15 +1,15 @@
 import dataclasses
 import json
 import random
-from pathlib import Path
 
 import pytest
 
+from tests.support.checkout import REPOSITORY
 from tests.support.clusters import run_cli
 from twostroke.bench.load import workloads
 from twostroke.bench.sweep import accuracy, pareto
-from twostroke.bench.sweep import run as sweep
 from twostroke.bench.sweep.file import read_sweep
+from twostroke.bench.sweep.run import plan
 from twostroke.cluster.errors import UserError
 from twostroke.golden import table as golden_file
 
@@ -23,10 +23,10 @@ def point(throughput, speed, synthetic=False):
     return pareto.Point("arm", 1, throughput, speed, 1 / speed, 1.0, None, synthetic, 0, "")
 
 
-@pytest.mark.parametrize("path", sorted(Path(sweep.__file__).parent.with_name("sweeps").glob("*.yaml")), ids=str)
+@pytest.mark.parametrize("path", sorted((REPOSITORY / "bench/sweeps").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_sweeps_are_valid(path):
-    jobs = sweep.plan(read_sweep(path))
-    assert len({job.file_name for job in jobs}) == len(jobs) >= 24
+    measurements = plan(read_sweep(path))
+    assert len({each.file_name for each in measurements}) == len(measurements) >= 24
 
 
 def test_every_bad_arm_is_reported_before_anything_starts(tmp_path):
@@ -50,15 +50,15 @@ def test_every_bad_arm_is_reported_before_anything_starts(tmp_path):
 def test_arms_get_the_same_prompts_but_no_arm_gets_one_twice(tmp_path):
     path = written(tmp_path, "model: m\nrounds: 2\nconcurrency: 1, 16\narms: {a: {prefill: 0}, b: }")
     sent = {"a": [], "b": []}
-    for job in sweep.plan(read_sweep(path)):
-        sent[job.arm.name] += [each.messages[0]["content"] for each in workloads.build(job.options)]
+    for measurement in plan(read_sweep(path)):
+        sent[measurement.arm.name] += [each.messages[0]["content"] for each in workloads.build(measurement.options)]
     assert sent["a"] == sent["b"] and len(set(sent["a"])) == len(sent["a"]) == 2 * (8 + 64)
 
 
 def test_only_an_edited_arm_is_measured_again(tmp_path):
     def names(arms):
         path = written(tmp_path, f"model: m\narms: {arms}")
-        return {job.file_name for job in sweep.plan(read_sweep(path))}
+        return {each.file_name for each in plan(read_sweep(path))}
 
     before = names("{a: {concurrency: [1, 4]}, ../b: {concurrency: 1, draft_length: 2}}")
     after = names("{a: {concurrency: [1, 2, 4]}, ../b: {concurrency: 1, draft_length: 3}}")

@@ -14,7 +14,7 @@ from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes
 SCRIPT = f"""
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "zmq", "fastapi", "uvicorn", "llguidance"]))
-from twostroke.bench.gpu.__main__ import run
+from twostroke.bench.gpu.run import run
 from twostroke.bench.gpu.models import LLAMA_3_8B, Workload
 from twostroke.cluster.settings import Settings
 

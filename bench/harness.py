@@ -1,19 +1,21 @@
-"""Clusters that exist only to be measured."""
+"""What benchmarks run in: a cluster that exists only to be measured, and a command line."""
 
 import contextlib
 import dataclasses
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import typer
+
+from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
 from twostroke.cluster.settings import Settings
-from twostroke.deploy.config import FIELDS, changed_values
 from twostroke.deploy.launch import make_cluster
 
 
 @contextlib.contextmanager
-def serving(settings: Settings) -> Iterator[str]:
+def temporary_cluster(settings: Settings) -> Iterator[str]:
     """Yield the URL of a new cluster, on a free port. SIGTERM stops it as Ctrl-C does."""
     quiet = "warning" if settings.log_level == "info" else settings.log_level
     with contextlib.ExitStack() as stack:
@@ -24,6 +26,9 @@ def serving(settings: Settings) -> Iterator[str]:
         yield stack.enter_context(cluster).url
 
 
-def public_values(settings: Settings) -> dict[str, object]:
-    """What differs from the defaults, without keys and secrets, for a result file."""
-    return {name: value for name, value in changed_values(settings).items() if FIELDS[name].repr}
+def run_script(name: str, main: Callable[..., None]) -> None:
+    try:
+        typer.run(main)
+    except UserError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_STATUS)
