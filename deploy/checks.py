@@ -32,8 +32,7 @@ def fetch_model(settings: Settings, *, weights: bool) -> None:
     """Download the model once, ahead of the roles, and only after its config has proved fit."""
     Checkpoint.open(settings.model, weights=False).max_model_len(settings.max_model_len)
     if weights:
-        from twostroke.engine.loader.model_config import (
-            read_model_config,  # brings numpy, which `twostroke --help` can do without
-        )
+        # It brings numpy, which `twostroke --help` can do without.
+        from twostroke.engine.loader.model_config import read_model_config
 
         read_model_config(settings, Checkpoint.open(settings.model, weights=settings.load_format != "dummy"))

@@ -1,7 +1,8 @@
 """A running deployment: the router and the detokenizer on this host, and workers wherever a subclass puts them."""
 
+import asyncio
+import contextlib
 import dataclasses
-import http.client
 import ipaddress
 import logging
 import secrets
@@ -10,23 +11,23 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlsplit
 
 from twostroke.cluster import addresses, files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy import checks
 from twostroke.deploy.advertise import fits_any_host, resolve_advertise
-from twostroke.deploy.role import with_addresses
+from twostroke.deploy.gpus import place_workers, usable_gpus
+from twostroke.deploy.role import with_addresses, worker_names
 from twostroke.deploy.supervisor.process import RoleSpec
-from twostroke.deploy.supervisor.supervisor import Supervisor
+from twostroke.deploy.supervisor.supervisor import WORKER_STOP_GRACE, Supervisor
 
 log = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL = 10.0  # seconds
-WORKER_STOP_GRACE = 5.0  # the router has drained by then, so workers have nothing left to do
 LONGEST_SOCKET_FOLDER = 60  # bytes; a Unix socket's whole path has about 100
 
 
@@ -143,15 +144,31 @@ class Cluster(ABC):
             time.sleep(0.05 if self.workers_are_local else 0.25)
 
 
+class LocalCluster(Cluster):
+    """A whole deployment on this host."""
+
+    workers_are_local = True
+
+    def _prepare(self) -> None:
+        self._gpus = usable_gpus(self.settings)
+        place_workers([], self.settings, self._gpus)
+
+    def _start_workers(self, settings: Settings) -> None:
+        for spec in place_workers(worker_names(settings.prefill, settings.decode), settings, self._gpus):
+            self.supervisor.add(spec)
+
+
 def is_healthy(url: str) -> bool:
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)  # unlike urllib, it uses no proxy
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()
+    import aiohttp  # slow to import, and `twostroke --help` can do without
+
+    async def status() -> int:
+        async with aiohttp.request("GET", f"{url}/health", timeout=aiohttp.ClientTimeout(10)) as response:
+            return response.status
+
+    # On a thread of its own, since the caller's may be running an event loop.
+    with ThreadPoolExecutor(1) as thread, contextlib.suppress(aiohttp.ClientError, OSError):
+        return thread.submit(asyncio.run, status()).result() == 200
+    return False
 
 
 def _private_folder() -> Path:

@@ -1,12 +1,11 @@
-"""Picks the launcher that the settings ask for."""
+"""Picks the kind of cluster that the settings ask for."""
 
 import importlib.util
 import os
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.deploy.cluster import Cluster
-from twostroke.deploy.local import LocalCluster
+from twostroke.deploy.cluster import Cluster, LocalCluster
 from twostroke.deploy.slurm.cluster import SlurmCluster
 
 

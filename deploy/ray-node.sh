@@ -17,6 +17,13 @@ start_ray() {
     ray start --node-ip-address="$address" --object-store-memory=100000000 "$@"
 }
 
+up() {
+    # `ray up --restart-only` and `ray rsync-up` renew this script but not the package, which may have the older name.
+    local module=twostroke.deploy.ray.up
+    python -P -c 'import twostroke.deploy.ray' 2>/dev/null || module=twostroke.deploy.ray_up
+    python -P -m "$module" "$@"
+}
+
 case ${1:-} in
 install)
     [[ -x $environment/bin/pip ]] || "${PYTHON:-python3}" -m venv "$environment"
@@ -31,17 +38,17 @@ install)
     grep -qxF "$line" ~/.bashrc 2>/dev/null || echo "$line" >>~/.bashrc
     ;;
 head)
-    python -P -m twostroke.deploy.ray.up --stop
+    up --stop
     start_ray --head --port=6379 --include-dashboard=false --autoscaling-config="$HOME/ray_bootstrap_config.yaml"
     ;;
 worker)
     start_ray --address="$RAY_HEAD_IP:6379"
     ;;
 serve)
-    exec python -P -m twostroke.deploy.ray.up "${@:2}"
+    up "${@:2}"
     ;;
 stop)
-    exec python -P -m twostroke.deploy.ray.up --stop
+    up --stop
     ;;
 *)
     echo "usage: ray-node.sh install | head | worker | serve MODEL [flags] | stop" >&2

@@ -1,4 +1,4 @@
-"""Runs one role in this process."""
+"""The roles of a deployment, and how to run one in this process."""
 
 import dataclasses
 import importlib
@@ -19,6 +19,11 @@ ENTRY_POINTS = {
     "prefill": "twostroke.prefill.worker",
     "decode": "twostroke.decode.worker",
 }
+
+
+def worker_names(prefill: int, decode: int) -> list[tuple[Role, str]]:
+    counts: dict[Role, int] = {"decode": decode, "prefill": prefill}
+    return [(role, f"{role}-{index}") for role, count in counts.items() for index in range(count)]
 
 
 def configure_logging(name: str, level: str) -> None:

@@ -21,7 +21,7 @@ from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.config import FIELDS, changed_values
-from twostroke.deploy.supervisor.gpus import usable_gpus
+from twostroke.deploy.gpus import usable_gpus
 from twostroke.golden import lookup as golden
 
 

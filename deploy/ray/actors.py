@@ -9,11 +9,10 @@ from typing import Any
 import ray
 
 from twostroke.cluster.errors import UserError
-from twostroke.deploy.cluster import WORKER_STOP_GRACE
 from twostroke.deploy.config import settings_from_mapping
 from twostroke.deploy.role import Role, configure_logging
 from twostroke.deploy.supervisor.process import RoleSpec
-from twostroke.deploy.supervisor.supervisor import Supervisor
+from twostroke.deploy.supervisor.supervisor import WORKER_STOP_GRACE, Supervisor
 
 NAMESPACE = "twostroke"
 

@@ -14,11 +14,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.deploy.cluster import WORKER_STOP_GRACE, Cluster
+from twostroke.deploy.cluster import Cluster
 from twostroke.deploy.config import changed_values
-from twostroke.deploy.local import worker_names
 from twostroke.deploy.ray.actors import Scale, WorkerHost, connect
-from twostroke.deploy.role import Role
+from twostroke.deploy.role import Role, worker_names
+from twostroke.deploy.supervisor.supervisor import WORKER_STOP_GRACE
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ RETRY_AFTER = 30.0  # seconds before a worker that could not start is placed ane
 
 
 @dataclass
-class _Worker:
+class _HostHandle:
+    """A `WorkerHost`, and what it last said."""
+
     actor: Any
     created_at: float = field(default_factory=time.monotonic)
     question: Any = None  # the call to `state` that is under way
@@ -53,7 +55,7 @@ class RayCluster(Cluster):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._connection = contextlib.ExitStack()
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _HostHandle] = {}
         self._leaving: dict[str, tuple[Any, Any]] = {}  # name: (actor, its call to `stop`)
         self._to_restart: list[str] = []
         self._counts = {"prefill": settings.prefill, "decode": settings.decode}
@@ -102,10 +104,10 @@ class RayCluster(Cluster):
         options = {"name": self.supervisor.bound[0], "num_cpus": 0, "scheduling_strategy": here}
         self._scale = ray.remote(Scale).options(**options).remote(self._counts)
 
-    def _create(self, role: Role, name: str) -> _Worker:
+    def _create(self, role: Role, name: str) -> _HostHandle:
         resources = {"num_cpus": self._need.get("CPU", 0), "num_gpus": self._need.get("GPU", 0)}
         host = ray.remote(WorkerHost).options(**resources, max_restarts=-1, scheduling_strategy="SPREAD")
-        return _Worker(host.remote(role, name, self._values))
+        return _HostHandle(host.remote(role, name, self._values))
 
     def _match_counts(self) -> None:
         wanted = {name: role for role, name in worker_names(**self._counts)}
@@ -146,7 +148,7 @@ class RayCluster(Cluster):
             if shortage := self._shortage():
                 log.warning("%s; the rest start when nodes join", shortage)
 
-    def _deal_with_failure(self, name: str, worker: _Worker) -> None:
+    def _deal_with_failure(self, name: str, worker: _HostHandle) -> None:
         """Before the cluster serves, a failure ends the launch. Later it must not end the other workers."""
         age = time.monotonic() - worker.created_at
         if self.url:

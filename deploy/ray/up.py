@@ -11,14 +11,13 @@ import time
 from pathlib import Path
 
 import psutil
-import ray
 
 from twostroke.cluster import files
 from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
-from twostroke.deploy.ray.actors import connect
 
 STATE = Path("~/.twostroke").expanduser()
 LOG, PID = STATE / "serve.log", STATE / "serve.pid"
+# `stop_server` knows the servers of earlier versions by the same pid file and command, so neither may change.
 SERVE = [sys.executable, "-P", "-m", "twostroke.cli.main", "serve", "--ray", "auto"]
 NODE_WAIT = 1800  # seconds; each node installs torch first
 
@@ -36,6 +35,10 @@ def stop_server() -> None:
 
 def wait_for_nodes() -> None:
     """Placed any earlier, the workers would crowd onto the first nodes to join."""
+    import ray  # stopping a server must not depend on Ray
+
+    from twostroke.deploy.ray.actors import connect
+
     node_types = files.read_yaml("~/ray_bootstrap_config.yaml")["available_node_types"]
     expected = 1 + sum(node_type.get("min_workers", 0) for node_type in node_types.values())
     deadline, shown = time.monotonic() + NODE_WAIT, 0

@@ -44,7 +44,7 @@ class SlurmCluster(Cluster):
         log.info("%s runs on %s", spec.name, node)
         step = ["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--job-name={spec.name}"]
         whole_node = ["--overlap", "--whole", "--cpu-bind=none", "--export=ALL"]
-        return dataclasses.replace(spec, srun=("srun", *step, *whole_node))
+        return dataclasses.replace(spec, srun=("srun", *step, *whole_node), program="twostroke.deploy.slurm.node")
 
     def _move(self, spec: RoleSpec) -> RoleSpec:
         """A node restarts its own workers, so here the node itself failed. A spare goes first, if the job has one."""

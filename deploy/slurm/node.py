@@ -5,10 +5,10 @@ import time
 
 from twostroke.cluster import status
 from twostroke.cluster.settings import Settings
-from twostroke.deploy.cluster import WORKER_STOP_GRACE
+from twostroke.deploy.gpus import place_workers, usable_gpus
 from twostroke.deploy.role import Role, configure_logging
-from twostroke.deploy.supervisor.gpus import place_workers, usable_gpus
-from twostroke.deploy.supervisor.supervisor import Supervisor
+from twostroke.deploy.supervisor import child
+from twostroke.deploy.supervisor.supervisor import WORKER_STOP_GRACE, Supervisor
 
 
 def run_node(role: Role, settings: Settings) -> None:
@@ -30,3 +30,7 @@ def run_node(role: Role, settings: Settings) -> None:
         supervisor.stop(grace=WORKER_STOP_GRACE)
     finally:
         supervisor.close()
+
+
+if __name__ == "__main__":
+    child.main(run_node)

@@ -9,11 +9,13 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 
 from twostroke.cluster import status
 from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
+from twostroke.cluster.settings import Settings
 from twostroke.deploy.config import settings_from_mapping
-from twostroke.deploy.role import run_role
+from twostroke.deploy.role import Role, run_role
 
 
 def _follow_supervisor(lifeline: int) -> None:
@@ -26,7 +28,7 @@ def _follow_supervisor(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main() -> None:
+def main(run: Callable[[Role, Settings], None]) -> None:
     status.attach(os.dup(1))
     os.dup2(2, 1)  # whatever a library prints belongs in the log
     with open(os.dup(0), "rb", buffering=0) as pipe:  # unbuffered, so that an early order to stop stays in the pipe
@@ -40,16 +42,11 @@ def main() -> None:
     threading.Thread(target=_follow_supervisor, args=(os.dup(0),), name="lifeline", daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        if order["whole_node"]:
-            from twostroke.deploy.slurm.node import run_node
-
-            run_node(order["role"], settings)
-        else:
-            run_role(order["role"], settings)
+        run(order["role"], settings)
     except UserError as error:
         status.report("failed", message=str(error))
         sys.exit(USER_ERROR_STATUS)
 
 
 if __name__ == "__main__":
-    main()
+    main(run_role)

@@ -29,6 +29,7 @@ class RoleSpec:
     settings: Settings
     environment: Mapping[str, str] = field(default_factory=dict)
     srun: tuple[str, ...] = ()  # if given, this command starts all the role's workers on another node
+    program: str = "twostroke.deploy.supervisor.child"  # a module that calls `child.main`
 
 
 def open_log(settings: Settings, name: str) -> contextlib.AbstractContextManager[IO[bytes] | None]:
@@ -56,8 +57,8 @@ class RoleProcess:
         self._spec = spec
         self._partial_line = b""
         with open_log(spec.settings, spec.name) as log:
-            self._child = subprocess.Popen(
-                [*spec.srun, sys.executable, "-P", "-m", "twostroke.deploy.supervisor.child", spec.name],
+            self._popen = subprocess.Popen(
+                [*spec.srun, sys.executable, "-P", "-m", spec.program, spec.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -65,12 +66,12 @@ class RoleProcess:
                 env=environment_without_secrets() | dict(spec.environment),
                 process_group=0,  # Ctrl-C reaches only the launcher, which stops the roles in order
             )
-        assert self._child.stdin and self._child.stdout
-        self.pid = self._child.pid
-        self._lifeline, self.reports = self._child.stdin, self._child.stdout
+        assert self._popen.stdin and self._popen.stdout
+        self.pid = self._popen.pid
+        self._lifeline, self.reports = self._popen.stdin, self._popen.stdout
         os.set_blocking(self.reports.fileno(), False)
         values = changed_values(spec.settings) | {"worker_id": spec.name}
-        self._tell(json.dumps({"role": spec.role, "whole_node": bool(spec.srun), "settings": values}))
+        self._tell(json.dumps({"role": spec.role, "settings": values}))
 
     def _tell(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # a death shows in `exit_status`
@@ -107,27 +108,27 @@ class RoleProcess:
         return time.monotonic() - self.heard_at
 
     def exit_status(self) -> int | None:
-        return self._child.poll()
+        return self._popen.poll()
 
     def terminate(self) -> None:
         if self._spec.settings.slurm:  # see child.py
             self._tell("stop")
         else:
-            self._child.terminate()
-        self._child.send_signal(signal.SIGCONT)  # a stopped process would never see it
+            self._popen.terminate()
+        self._popen.send_signal(signal.SIGCONT)  # a stopped process would never see it
 
     def kill(self) -> None:
         """End the process and any ranks that it leaves."""
-        if self._spec.srun and self._child.poll() is None:
-            self._child.terminate()  # srun passes this on as SIGKILL; a SIGKILL of its own would leave the task running
+        if self._spec.srun and self._popen.poll() is None:
+            self._popen.terminate()  # srun passes this on as SIGKILL; a SIGKILL of its own would leave the task running
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(0.5)
+                self._popen.wait(0.5)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.kill()
-        self._child.wait()
+        self._popen.wait()
         self.read_reports()
         self.reports.close()
         self._lifeline.close()

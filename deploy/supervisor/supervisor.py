@@ -19,6 +19,7 @@ FIRST_START_TRIES = 3
 STABLE_AFTER = 30.0  # seconds of serving that clear a record of failures
 FROZEN_MARGIN = 3.0  # beyond the heartbeat timeout, so that the router has moved the requests first
 STOP_MARGIN = 5.0  # beyond the drain timeout
+WORKER_STOP_GRACE = 5.0  # the router has drained by then, so workers have nothing left to do
 
 
 def restart_delay(failures: int, had_served: bool) -> float:
@@ -29,7 +30,9 @@ def restart_delay(failures: int, had_served: bool) -> float:
 
 
 @dataclass
-class _Slot:
+class _Child:
+    """A role under one name, through all its restarts."""
+
     spec: RoleSpec
     process: RoleProcess | None
     after_failure: Callable[[RoleSpec], RoleSpec] | None
@@ -49,7 +52,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.bound: tuple[str, str] | None = None  # the router's URL and ZMQ address
-        self._slots: dict[str, _Slot] = {}
+        self._children: dict[str, _Child] = {}
         self._to_restart: list[str] = []
         self._failure: Exception | None = None
         self._changed = threading.Condition()
@@ -60,7 +63,7 @@ class Supervisor:
     def add(self, spec: RoleSpec, after_failure: Callable[[RoleSpec], RoleSpec] | None = None) -> None:
         """Start a role. `after_failure` may change what is started in its place."""
         with self._changed:
-            self._slots[spec.name] = _Slot(spec, RoleProcess(spec), after_failure)
+            self._children[spec.name] = _Child(spec, RoleProcess(spec), after_failure)
 
     def check(self) -> None:
         if self._failure:
@@ -68,49 +71,49 @@ class Supervisor:
 
     def not_ready(self) -> list[str]:
         with self._changed:
-            return [name for name, slot in self._slots.items() if not slot.ready]
+            return [name for name, child in self._children.items() if not child.ready]
 
     def pids(self) -> dict[str, int]:
         with self._changed:
-            return {name: slot.process.pid for name, slot in self._slots.items() if slot.process}
+            return {name: child.process.pid for name, child in self._children.items() if child.process}
 
     def restart_in_turn(self) -> None:
         """Restart every role but the router, each only while all the others serve."""
         with self._changed:
-            self._to_restart = [name for name, slot in self._slots.items() if slot.spec.role != "router"]
+            self._to_restart = [name for name, child in self._children.items() if child.spec.role != "router"]
 
     def restart_now(self) -> None:
         with self._changed:
-            for slot in self._slots.values():
-                self._ask_to_end(slot, None)
+            for child in self._children.values():
+                self._ask_to_end(child, None)
 
     def stop(self, names: Collection[str] | None = None, grace: float | None = None) -> None:
         """SIGTERM these roles, or all, and wait. They are killed after `grace`, by default their time to drain."""
         with self._changed:
-            leaving = [slot for name, slot in self._slots.items() if names is None or name in names]
-            for slot in leaving:
-                slot.retired = True
-                self._ask_to_end(slot, grace)
-            self._changed.wait_for(lambda: self._closed or all(slot.process is None for slot in leaving))
-            for slot in leaving:
-                if slot.process is None:
-                    self._slots.pop(slot.spec.name, None)
+            leaving = [child for name, child in self._children.items() if names is None or name in names]
+            for child in leaving:
+                child.retired = True
+                self._ask_to_end(child, grace)
+            self._changed.wait_for(lambda: self._closed or all(child.process is None for child in leaving))
+            for child in leaving:
+                if child.process is None:
+                    self._children.pop(child.spec.name, None)
 
     def hold_restarts(self) -> None:
         """Let the roles run on, but start none again."""
         with self._changed:
             self._to_restart.clear()
-            for slot in self._slots.values():
-                slot.retired = True
+            for child in self._children.values():
+                child.retired = True
 
     def close(self) -> None:
         """Kill whatever is left."""
         with self._changed:
             self._closed = True
-            for slot in self._slots.values():
-                if slot.process:
-                    slot.process.close()
-            self._slots.clear()
+            for child in self._children.values():
+                if child.process:
+                    child.process.close()
+            self._children.clear()
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -120,103 +123,102 @@ class Supervisor:
             with self._changed:
                 # If this thread was held up, so may the roles have been: silence then proves nothing.
                 punctual = time.monotonic() - began < 4 * TICK
-                for slot in self._slots.values():
+                for child in self._children.values():
                     try:
-                        self._tend(slot, punctual)
+                        self._tend(child, punctual)
                     except Exception as error:
-                        self._failure, slot.retired = self._failure or error, True
+                        self._failure, child.retired = self._failure or error, True
                 self._restart_next()
                 self._changed.notify_all()
 
     def _wait_for_reports(self) -> None:
         with selectors.PollSelector() as selector:
             with self._changed:
-                for slot in self._slots.values():
-                    if slot.process and not slot.process.reports.closed:
-                        selector.register(slot.process.reports, selectors.EVENT_READ)
+                for child in self._children.values():
+                    if child.process and not child.process.reports.closed:
+                        selector.register(child.process.reports, selectors.EVENT_READ)
             selector.select(TICK)
 
-    def _tend(self, slot: _Slot, punctual: bool) -> None:
-        process, settings, now = slot.process, slot.spec.settings, time.monotonic()
+    def _tend(self, child: _Child, punctual: bool) -> None:
+        process, settings, now = child.process, child.spec.settings, time.monotonic()
         if process is None:
-            if not slot.retired and now >= slot.start_at:
-                self._start_again(slot)
+            if not child.retired and now >= child.start_at:
+                self._start_again(child)
             return
 
         was_ready = process.ready_at is not None
         process.read_reports()
         if process.ready_at is not None and not was_ready:
-            self._on_ready(slot, process)
+            self._on_ready(child, process)
         if not punctual:
             process.heard_at = now
 
         # The router holds every open stream, and a node several workers, so these get longer to come back.
-        patience = (settings.heartbeat_timeout + FROZEN_MARGIN) * (
-            4 if slot.spec.role == "router" or slot.spec.srun else 1
-        )
+        factor = 4 if child.spec.role == "router" or child.spec.srun else 1
+        timeout = factor * (settings.heartbeat_timeout + FROZEN_MARGIN)
         if (status := process.exit_status()) is not None:
-            self._on_end(slot, process, describe_exit(status))
-        elif slot.kill_at is not None:
-            if now >= slot.kill_at:
+            self._on_end(child, process, describe_exit(status))
+        elif child.kill_at is not None:
+            if now >= child.kill_at:
                 process.kill()
-        elif process.silent_for() > patience:
-            self._on_end(slot, process, f"has been frozen for {patience:g} s")
+        elif process.silent_for() > timeout:
+            self._on_end(child, process, f"has been frozen for {timeout:g} s")
         elif process.ready_at is None and now - process.started_at > settings.start_timeout:
             process.error = f"it was not ready within --start-timeout ({settings.start_timeout:g} s)"
-            self._on_end(slot, process, "is late")
+            self._on_end(child, process, "is late")
 
-    def _start_again(self, slot: _Slot) -> None:
+    def _start_again(self, child: _Child) -> None:
         try:
-            slot.process = RoleProcess(slot.spec)
+            child.process = RoleProcess(child.spec)
         except (OSError, UserError) as error:  # out of memory or disk, say: no reason to end the other roles
-            slot.failures += 1
-            slot.start_at = time.monotonic() + restart_delay(slot.failures, had_served=False)
-            log.error("cannot start %s: %s", slot.spec.name, error)
+            child.failures += 1
+            child.start_at = time.monotonic() + restart_delay(child.failures, had_served=False)
+            log.error("cannot start %s: %s", child.spec.name, error)
 
-    def _on_ready(self, slot: _Slot, process: RoleProcess) -> None:
-        slot.ever_ready = True
+    def _on_ready(self, child: _Child, process: RoleProcess) -> None:
+        child.ever_ready = True
         log.info(
-            "%s is ready after %.1f s (pid %d)", slot.spec.name, time.monotonic() - process.started_at, process.pid
+            "%s is ready after %.1f s (pid %d)", child.spec.name, time.monotonic() - process.started_at, process.pid
         )
         if process.bound:
             # A restarted router must be where clients and workers know it to be.
             url, router = self.bound = process.bound
-            settings = slot.spec.settings
+            settings = child.spec.settings
             if settings.router and settings.router.startswith("tcp://"):
                 router = f"{settings.router.rpartition(':')[0]}:{router.rpartition(':')[2]}"
             pinned = dataclasses.replace(settings, port=urlsplit(url).port or 0, router=router)
-            slot.spec = dataclasses.replace(slot.spec, settings=pinned)
+            child.spec = dataclasses.replace(child.spec, settings=pinned)
 
-    def _on_end(self, slot: _Slot, process: RoleProcess, how: str) -> None:
+    def _on_end(self, child: _Child, process: RoleProcess, how: str) -> None:
         process.close()
-        asked, slot.process, slot.kill_at = slot.kill_at is not None, None, None
-        if asked or slot.retired:
+        asked, child.process, child.kill_at = child.kill_at is not None, None, None
+        if asked or child.retired:
             return
-        now, name = time.monotonic(), slot.spec.name
+        now, name = time.monotonic(), child.spec.name
         stable = process.ready_at is not None and now - process.ready_at > STABLE_AFTER
-        slot.failures = 1 if stable else slot.failures + 1
-        if not slot.ever_ready and process.error:
-            raise UserError(process.error if slot.spec.srun else f"{name} cannot start: {process.error}")
-        if not slot.ever_ready and slot.failures >= FIRST_START_TRIES:
-            where = f"in {slot.spec.settings.log_dir}" if slot.spec.settings.log_dir else "above"
-            raise UserError(f"{name} {how} while starting, {slot.failures} times in a row; its log is {where}")
-        delay = restart_delay(slot.failures, had_served=process.ready_at is not None)
-        slot.start_at = now + delay
-        if slot.after_failure:
-            slot.spec = slot.after_failure(slot.spec)
+        child.failures = 1 if stable else child.failures + 1
+        if not child.ever_ready and process.error:
+            raise UserError(process.error if child.spec.srun else f"{name} cannot start: {process.error}")
+        if not child.ever_ready and child.failures >= FIRST_START_TRIES:
+            where = f"in {child.spec.settings.log_dir}" if child.spec.settings.log_dir else "above"
+            raise UserError(f"{name} {how} while starting, {child.failures} times in a row; its log is {where}")
+        delay = restart_delay(child.failures, had_served=process.ready_at is not None)
+        child.start_at = now + delay
+        if child.after_failure:
+            child.spec = child.after_failure(child.spec)
         reason = f"failed: {process.error}" if process.error else how
         log.warning("%s (pid %d) %s; restarting it%s", name, process.pid, reason, f" in {delay:g} s" if delay else "")
 
     def _restart_next(self) -> None:
-        if not self._to_restart or not all(slot.ready for slot in self._slots.values()):
+        if not self._to_restart or not all(child.ready for child in self._children.values()):
             return
-        if slot := self._slots.get(self._to_restart.pop(0)):
-            log.info("restarting %s", slot.spec.name)
-            self._ask_to_end(slot, None)
+        if child := self._children.get(self._to_restart.pop(0)):
+            log.info("restarting %s", child.spec.name)
+            self._ask_to_end(child, None)
 
-    def _ask_to_end(self, slot: _Slot, grace: float | None) -> None:
-        if slot.process is None:
+    def _ask_to_end(self, child: _Child, grace: float | None) -> None:
+        if child.process is None:
             return
-        if slot.kill_at is None:
-            slot.process.terminate()
-        slot.kill_at = time.monotonic() + (slot.spec.settings.drain_timeout + STOP_MARGIN if grace is None else grace)
+        if child.kill_at is None:
+            child.process.terminate()
+        child.kill_at = time.monotonic() + (child.spec.settings.drain_timeout + STOP_MARGIN if grace is None else grace)

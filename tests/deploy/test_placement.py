@@ -5,9 +5,8 @@ import pytest
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.advertise import resolve_advertise
-from twostroke.deploy.local import worker_names
-from twostroke.deploy.role import with_addresses
-from twostroke.deploy.supervisor.gpus import place_workers, usable_gpus
+from twostroke.deploy.gpus import place_workers, usable_gpus
+from twostroke.deploy.role import with_addresses, worker_names
 from twostroke.deploy.supervisor.supervisor import restart_delay
 
 
