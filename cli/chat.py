@@ -18,17 +18,16 @@ def chat(
     api_key: Annotated[str | None, Option(envvar="TWOSTROKE_API_KEY", help="The server's key.")] = None,
 ) -> None:
     """Chat with a running server. /new starts afresh, Ctrl-C stops an answer, and Ctrl-D or /exit ends."""
-    from twostroke.cli.chat_session import ChatSession, Server
+    from twostroke.cli.chat_session import ChatSession
 
-    server = Server(url, api_key)
     fields = {
-        "model": model or server.first_model(),
         "temperature": temperature,
         "max_tokens": max_tokens,
         "seed": seed,
         "return_draft_characters": drafts or None,
     }
-    session = ChatSession(server, {name: value for name, value in fields.items() if value is not None}, system)
+    given = {name: value for name, value in fields.items() if value is not None}
+    session = ChatSession(url, model, api_key, given, system)
     if message is None:
         session.converse()
     else:

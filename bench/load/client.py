@@ -1,11 +1,12 @@
-"""The HTTP side of a benchmark: one OpenAI-compatible server, and what it says about itself."""
+"""The HTTP client of `bench` and `chat`: one OpenAI-compatible server, and what it says about itself."""
 
 import asyncio
 import contextlib
 import json
+import os
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import aiohttp
@@ -14,11 +15,13 @@ from yarl import URL
 
 from twostroke.bench.load import workloads
 from twostroke.bench.load.options import Options
+from twostroke.bench.load.sse import EventParser
 from twostroke.bench.load.stream import CompletionParser, Outcome, error_message
 from twostroke.cluster.errors import UserError
 from twostroke.text.prompt_file import Message
 
 ACCEPTANCE_HEADER = "x-twostroke-acceptance"
+CHAT_TIMEOUT = 600  # seconds of silence
 
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
@@ -55,6 +58,31 @@ class Client:
         parser.close(time.perf_counter())
         return outcome
 
+    async def chat(self, fields: dict[str, Any], on_chunk: Callable[[dict[str, Any]], None]) -> None:
+        """Stream one answer to be read, not measured: a failure raises."""
+        url, body = f"{self.root}/v1/chat/completions", json.dumps({"model": self.model, **fields}).encode()
+        timeout = aiohttp.ClientTimeout(sock_connect=CHAT_TIMEOUT, sock_read=CHAT_TIMEOUT)
+        events = EventParser()
+        try:
+            async with self._session.post(url, data=body, timeout=timeout, allow_redirects=False) as response:
+                if response.status != 200:
+                    reason = error_message(await response.content.read(2**16)) or response.reason
+                    raise UserError(f"the server answered {response.status}: {reason}")
+                async for received in response.content.iter_any():
+                    for name, data in events.feed(received):
+                        if data == b"[DONE]":
+                            return
+                        if name == b"error" or "error" in (chunk := json.loads(data)):
+                            raise UserError(error_message(data))
+                        on_chunk(chunk)
+        except aiohttp.ClientPayloadError:
+            pass
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UserError(f"no answer from {self.root}: {_cause(error)}") from None
+        except (ValueError, LookupError, TypeError):
+            raise UserError(f"{self.root} is not an OpenAI-compatible server") from None
+        raise UserError("the connection closed before the answer was complete")
+
     async def cluster(self) -> dict[str, Any]:
         """twostroke's `/cluster`; empty for any other server."""
         with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
@@ -78,7 +106,7 @@ class Client:
         try:
             status, body = await self._get("/v1/models")
         except _NETWORK_ERRORS as error:
-            raise UserError(f"cannot reach {self.root}: {error or 'no answer'}") from None
+            raise UserError(f"cannot reach {self.root}: {_cause(error)}") from None
         if status in (401, 403):
             raise UserError(f"{self.root} answered HTTP {status}; give its key with --api-key")
         try:
@@ -107,6 +135,12 @@ class Client:
             **options.extra_body,
         }
         return {key: value for key, value in body.items() if value is not None}
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)  # asyncio says only that the call failed
+    return str(error) or "no answer"
 
 
 async def _read_stream(content: aiohttp.StreamReader, parser: CompletionParser) -> None:

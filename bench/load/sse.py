@@ -1,4 +1,8 @@
-"""Server-sent events, from bytes that may be split anywhere."""
+"""Server-sent events, from bytes that may be split anywhere.
+
+The libraries' parsers come with their own HTTP clients. httpx's takes over twice our CPU time for an event, which a
+load generator would take from the server on the same cores.
+"""
 
 import codecs
 
