@@ -19,8 +19,9 @@ install: $(VENV)/.installed ## Create the environment and install twostroke into
 serve: $(VENV)/.installed ## Serve MODEL, with the flags in ARGS
 	@exec $(BIN)/twostroke serve $(MODEL) $(ARGS)
 
-test: $(VENV)/.installed-test ## Run the tests; ARGS go to pytest
-	$(BIN)/python -m pytest $(ARGS)
+# The tests start hundreds of processes, which would each compile our source again if no bytecode were kept.
+test: $(VENV)/.installed-test ## Run the tests on two workers; ARGS go to pytest, such as -n 0 or -n 8
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test tree ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Fixtures for every area. They import lazily, so that the kernel and engine tests need no server packages."""
+"""How tests are shared out among workers, and the fixtures of several folders, which import only when asked for."""
 
 import functools
 import os
@@ -6,6 +6,51 @@ import os
 import pytest
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton, as transformers may
+
+# These use `cluster` or `wide`. On one worker, they start each only once.
+SHARING_CLUSTERS = [
+    "bench/test_sweep.py",
+    "cli/test_chat.py",
+    "deploy/test_deploy_files.py",
+    *(f"e2e/test_{name}.py" for name in ("disaggregation", "operation", "serve")),
+    *(f"router/test_{name}.py" for name in ("openai", "openapi", "page", "structured")),
+]
+# A worker takes one of these lines at a time, and then the other files one by one, so that both end together.
+LONGEST_FIRST = [
+    SHARING_CLUSTERS,
+    ["gpu/test_compile.py"],
+    ["e2e/test_models.py"],
+    ["kernels/test_cpu_processors.py"],
+    ["engine/models/test_real_weights.py"],
+    ["router/test_router_process.py"],
+    ["engine/models/test_families.py"],
+    ["gpu/test_engine.py"],
+    ["kernels/test_cpu_linear.py"],
+]
+LINE_OF = {f"tests/{name}": line for line, names in enumerate(LONGEST_FIRST) for name in names}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Workers cannot print, so `-s` gets none."""
+    return 0 if config.option.capture == "no" else 2
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByLine(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            file = super()._split_scope(nodeid)
+            return str(LINE_OF.get(file, file))
+
+    return ByLine(config, log) if config.option.dist == "loadfile" else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: LINE_OF.get(item.nodeid.partition("::")[0], len(LONGEST_FIRST)))
 
 
 @pytest.fixture(scope="session")
@@ -82,23 +127,6 @@ def scripted(byte_level, thinking_template):
 
     with scripted_router(byte_level, chat_template=str(thinking_template)) as cluster:
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def client(cluster):
-    with cluster.client() as connected:
-        yield connected
-
-
-@pytest.fixture(scope="session")
-def engines(tmp_path_factory):
-    from tests.support.engines import Engines
-    from tests.support.tiny import write_head, write_model
-
-    folder = tmp_path_factory.mktemp("engine")
-    model = write_model(folder / "model")
-    heads = {"head": write_head(folder / "head", model), "useless": write_head(folder / "useless", model, useless=True)}
-    return Engines(model, heads)
 
 
 @pytest.fixture(scope="session")
