@@ -9,11 +9,11 @@ from twostroke.bench.load.measure import Result, measure
 from twostroke.bench.load.options import Options
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.golden import lookup as golden
+from twostroke.golden import lookup
 from twostroke.golden.table import Row, model_key
 
 
-def collect(settings: Settings, options: Options, max_length: int) -> Row:
+def measure_row(settings: Settings, options: Options, max_length: int) -> Row:
     """One cluster serves the whole curve, since a request can name its own draft length."""
     if settings.draft == "none":
         raise UserError("golden collect needs a draft, but --draft is none")
@@ -34,7 +34,7 @@ def collect(settings: Settings, options: Options, max_length: int) -> Row:
             curve[length] = _acceptance_length(result, length)
             kind = (result["draft"] or {}).get("kind")
             print(f"K = {length}: AL {curve[length]:.2f} over {result['spec_decode_num_drafts']:,} verifications")
-    draft = kind if settings.draft == "auto" and kind else golden.draft_names(settings.draft)[0]
+    draft = kind if settings.draft == "auto" and kind else lookup.draft_names(settings.draft)[0]
     return Row(
         model=settings.golden_model or model_key(settings.model),
         draft=settings.golden_draft or draft,

@@ -23,15 +23,14 @@ def show(
 ) -> None:
     """Print the acceptance length of each model, draft and thinking mode at each draft length K."""
     from twostroke.bench.load.report import figure, print_table
-    from twostroke.golden import table as golden_file
-    from twostroke.golden.table import list_cells, model_key, on_off
+    from twostroke.golden.table import dump, list_cells, load_rows, model_key, on_off
 
-    everything = golden_file.load_rows(table)
+    everything = load_rows(table)
     rows = [row for row in everything if model_key(model or "") in model_key(row.model)]
     if not rows:
         raise UserError(f"the golden table has no row for {model or 'any model'}. It has: {list_cells(everything)}")
     if as_yaml:
-        print(golden_file.dump(rows), end="")
+        print(dump(rows), end="")
         return
     lengths = sorted({length for row in rows for length in row.lengths})
     print_table(
@@ -72,19 +71,19 @@ def collect(
     extra_body: Annotated[str | None, Option(help="More request fields, as a JSON object.")] = None,
 ) -> None:
     """Start a cluster and measure its acceptance length at each draft length, with real acceptance."""
-    from twostroke.bench.collect import collect as measure_row
+    from twostroke.bench.collect import measure_row
     from twostroke.bench.load.options import parse_options
     from twostroke.deploy.config import load_settings
-    from twostroke.golden import table as golden_file
+    from twostroke.golden.table import existing_rows, save_row
 
     row_flags = {"thinking": thinking, "golden_model": golden_model, "golden_draft": golden_draft}
     settings = load_settings(config, {"model": model, "draft": draft, **row_flags})
     load = {"workload": workload, "num_prompts": num_prompts, "max_concurrency": max_concurrency}
     sampling = {"output_len": output_len, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     options = parse_options({**load, **sampling, "extra_body": extra_body})
-    golden_file.existing_rows(out)  # refuse a file that can't take the row before measuring, not after
+    existing_rows(out)  # refuse a file that can't take the row before measuring, not after
     row = measure_row(settings, options, max_length)
-    golden_file.save_row(out, row)
+    save_row(out, row)
     print(f"Wrote {row.name} to {out}")
 
 
@@ -95,11 +94,11 @@ def check(
 ) -> None:
     """Validate golden tables, or check that a config's cells exist. No model is loaded."""
     from twostroke.cluster import files
-    from twostroke.golden import table as golden_file
+    from twostroke.golden.table import SHIPPED_TABLE, load_rows, looks_like_table
 
-    for path in paths or [Path(table or golden_file.SHIPPED_TABLE)]:
-        if path.is_dir() or golden_file.looks_like_table(files.read_yaml(path)):
-            rows = golden_file.load_rows(path)
+    for path in paths or [Path(table or SHIPPED_TABLE)]:
+        if path.is_dir() or looks_like_table(files.read_yaml(path)):
+            rows = load_rows(path)
             print(f"{path}: valid, with {len(rows)} rows and {sum(len(row.lengths) for row in rows)} cells")
         else:
             print(f"{path}: {_check_config(path, {'golden_table': table})}")
@@ -107,12 +106,12 @@ def check(
 
 def _check_config(path: Path, flags: dict[str, Any]) -> str:
     from twostroke.deploy.config import load_settings
-    from twostroke.golden import lookup as golden
+    from twostroke.golden import lookup
 
     settings = load_settings(path, flags)
     if not settings.model and not settings.golden_model and not settings.synthetic:
         raise UserError(f"{path} is neither a golden table nor a config that names a model")
-    found = golden.resolve(settings)
+    found = lookup.resolve(settings)
     if found.synthetic and settings.draft_schedule:
         cells = (f"AL {found.synthetic_length(k):g} at K = {k}" for k in settings.draft_schedule.lengths)
         return f"acceptance is {found.label}: {', '.join(cells)}"

@@ -6,14 +6,14 @@ import socket
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.golden import lookup as golden
+from twostroke.golden import lookup
 
 
 def check_settings(settings: Settings) -> str:
     """Returns the label of the acceptance mode."""
     if not settings.model:
         raise UserError("no model: give MODEL, a Hugging Face name or a folder, or `model:` in the --config file")
-    return golden.resolve(settings).label
+    return lookup.resolve(settings).label
 
 
 def check_port(host: str, port: int) -> None:

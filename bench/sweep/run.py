@@ -22,7 +22,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.config import FIELDS, changed_values
 from twostroke.deploy.gpus import usable_gpus
-from twostroke.golden import lookup as golden
+from twostroke.golden import lookup
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _measure(measurement: Measurement, url: str) -> Result:
         with report.progress_bar(measurement.label, measurement.options.num_prompts) as progress:
             result = measure(url, measurement.options, api_key=settings.api_key, progress=progress)
     described = {"arm": measurement.arm.name, "round": measurement.round, "settings": public_values(settings)}
-    return result | described | {"acceptance_label": golden.resolve(settings).label, "num_gpus": _gpus(settings)}
+    return result | described | {"acceptance_label": lookup.resolve(settings).label, "num_gpus": _gpus(settings)}
 
 
 def _gpus(settings: Settings) -> int:

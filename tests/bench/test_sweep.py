@@ -11,7 +11,7 @@ from twostroke.bench.sweep import accuracy, pareto
 from twostroke.bench.sweep.file import read_sweep
 from twostroke.bench.sweep.run import plan
 from twostroke.cluster.errors import UserError
-from twostroke.golden import table as golden_file
+from twostroke.golden.table import load_rows
 
 
 def written(tmp_path, text):
@@ -145,7 +145,7 @@ def test_collect_measures_what_a_cluster_at_that_length_accepts(tmp_path, tiny_m
     flags = ["--draft", tiny_head, "--max-length", 4, "--config", tmp_path / "config.yaml"]
     done = run_cli("golden", "collect", tiny_model, *flags, *load, "--out", tmp_path / "golden.yaml", timeout=500)
     assert done.returncode == 0, done.stderr
-    (row,) = golden_file.load_rows(tmp_path / "golden.yaml")
+    (row,) = load_rows(tmp_path / "golden.yaml")
     assert (row.model, row.draft, row.thinking, list(row.lengths)) == (
         tiny_model.name,
         tiny_head.name,
