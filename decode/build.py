@@ -3,8 +3,7 @@
 from twostroke.cluster.settings import Settings
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
-from twostroke.decode.speculation.planner import Planner
-from twostroke.decode.speculation.stepwise import StepwisePlanner
+from twostroke.decode.speculation.planner import Planner, StepwisePlanner
 from twostroke.engine.build import build_engine, warm_runner
 from twostroke.engine.drafts.policy import DraftPolicy
 from twostroke.engine.engine import Engine

@@ -1,9 +1,15 @@
-"""How likely the head's drafts are to be accepted, learnt while serving."""
+"""How likely the head's drafts are to be accepted, learnt while serving, and an alarm for when too few are."""
 
+import logging
+from collections import deque
 from collections.abc import Sequence
 
-from twostroke.golden.table import AcceptanceCurve
+from twostroke.golden.lookup import Golden
+from twostroke.golden.table import AcceptanceCurve, Row
 
+log = logging.getLogger(__name__)
+
+THINKING_MODES = (None, False, True)  # of a request; None is the server's own
 UNKNOWN_RATE = 0.6  # where the golden table has no curve
 PRIOR_TRIALS = 8.0  # what a prior is worth
 WINDOW = 256.0  # trials that an average over all requests remembers
@@ -45,7 +51,7 @@ class Averages:
         self.means[index] += (hit - self.means[index]) / self.trials[index]
 
 
-class HeadRecord:
+class HeadAcceptance:
     """The head's acceptance over all requests of one kind: by depth, and by the confidence that it stated."""
 
     REFRESH = 64  # trials between two summaries of the calibration
@@ -104,29 +110,97 @@ def confidence_bin(confidence: float) -> int:
 class AcceptanceEstimate:
     """One request's acceptance by depth, drawn towards that of all requests while its own trials are few."""
 
-    __slots__ = ("_bias", "hits", "record", "trials")
+    __slots__ = ("_bias", "hits", "overall", "trials")
 
     DECAY = 0.96
 
-    def __init__(self, record: HeadRecord) -> None:
-        self.record = record
-        self.hits = [0.0] * len(record.by_depth.means)
+    def __init__(self, overall: HeadAcceptance) -> None:
+        self.overall = overall
+        self.hits = [0.0] * len(overall.by_depth.means)
         self.trials = [0.0] * len(self.hits)
         self._bias = 0.0  # how much better than its confidence says the head does on this request
 
     def rate(self, depth: int) -> float:
-        prior = PRIOR_TRIALS * self.record.by_depth.means[depth]
+        prior = PRIOR_TRIALS * self.overall.by_depth.means[depth]
         return (self.hits[depth] + prior) / (self.trials[depth] + PRIOR_TRIALS)
 
     def calibrated(self, depth: int, confidence: float) -> float:
-        rate = self.record.by_confidence[depth > 0].means[confidence_bin(confidence)] + self._bias
+        rate = self.overall.by_confidence[depth > 0].means[confidence_bin(confidence)] + self._bias
         return min(max(rate, 0.0), 0.99)
 
     def add(self, depth: int, hit: bool, confidence: float | None = None) -> None:
         """The outcome of a draft whose predecessors were all accepted."""
         self.hits[depth] = self.hits[depth] * self.DECAY + hit
         self.trials[depth] = self.trials[depth] * self.DECAY + 1
-        self.record.by_depth.add(depth, hit)
+        self.overall.by_depth.add(depth, hit)
         if confidence is not None:
             self._bias += 0.02 * (hit - self.calibrated(depth, confidence))
-            self.record.add_confidence(depth, confidence, hit)
+            self.overall.add_confidence(depth, confidence, hit)
+
+
+class DriftAlarm:
+    """Compares recent verifications with the golden cells of their own draft lengths.
+
+    A broken draft changes no text, so only its acceptance gives it away.
+    """
+
+    WINDOW = 500  # verifications
+    MIN_VERIFICATIONS = 200
+    # Shares of the drafts that the table expects to be accepted. Two levels, so that the alarm doesn't flap.
+    RAISE_BELOW = 0.5
+    CLEAR_ABOVE = 0.65
+    TEMPERATURE_SLACK = 0.2
+
+    def __init__(self, golden: Golden) -> None:
+        self.raised = False
+        self._rows = {} if golden.synthetic else {mode: golden.row(mode) for mode in THINKING_MODES}
+        self._recent: deque[tuple[int, float]] = deque()
+        self._accepted = 0
+        self._expected = 0.0
+
+    def observe(self, drafted: int, accepted: int, temperature: float, thinking: bool | None = None) -> None:
+        """Count one request's verification. `accepted` leaves out the target's own token."""
+        row = self._rows.get(thinking)
+        if row is None or drafted not in row.lengths:
+            return
+        # Hotter sampling than the table's lowers acceptance by itself; colder sampling can't excuse a shortfall.
+        if row.temperature is not None and temperature > row.temperature + self.TEMPERATURE_SLACK:
+            return
+        expected = row.lengths[drafted] - 1
+        self._recent.append((accepted, expected))
+        self._accepted += accepted
+        self._expected += expected
+        if len(self._recent) > self.WINDOW:
+            old_accepted, old_expected = self._recent.popleft()
+            self._accepted -= old_accepted
+            self._expected -= old_expected
+        if len(self._recent) >= self.MIN_VERIFICATIONS:
+            self._judge(row)
+
+    @property
+    def live_length(self) -> float | None:
+        """The AL of the recent verifications that have a golden cell."""
+        return 1 + self._accepted / len(self._recent) if self._recent else None
+
+    @property
+    def golden_length(self) -> float | None:
+        """The AL that the table expects of those same verifications."""
+        return 1 + self._expected / len(self._recent) if self._recent else None
+
+    def report(self) -> tuple[float, float, bool]:
+        """As `DraftPolicy.drift` gives it."""
+        return self.live_length or 0.0, self.golden_length or 0.0, self.raised
+
+    def _judge(self, row: Row) -> None:
+        if not self.raised and self._accepted < self.RAISE_BELOW * self._expected:
+            self.raised = True
+            log.warning(
+                "acceptance length is %.2f, where the golden table has %.2f for %s: "
+                "the draft may be broken, or the traffic unlike the table's workload",
+                self.live_length,
+                self.golden_length,
+                row.name,
+            )
+        elif self.raised and self._accepted > self.CLEAR_ABOVE * self._expected:
+            self.raised = False
+            log.info("acceptance length is back at %.2f (golden %.2f)", self.live_length, self.golden_length)

@@ -4,34 +4,12 @@ import random
 from collections.abc import Sequence
 
 from twostroke.cluster.draft_schedule import DraftSchedule
-from twostroke.decode.speculation.drift import DriftAlarm
-from twostroke.engine.drafts.lookup import Lookup, LookupRecord
+from twostroke.decode.speculation.acceptance import DriftAlarm
+from twostroke.decode.speculation.planner import fixed_choice
+from twostroke.engine.drafts.lookup import LookupRecord
 from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice
 from twostroke.engine.request import Request
 from twostroke.golden.lookup import Golden
-
-
-def current_lookup(request: Request, record: LookupRecord) -> Lookup:
-    if request.lookup is None:
-        request.lookup = Lookup(request.tokens, record)
-    else:
-        request.lookup.catch_up()
-    return request.lookup
-
-
-def fixed_choice(request: Request, length: int, lookups: LookupRecord | None) -> DraftChoice:
-    """`length` drafts, or as many as fit: from lookup where `lookups` is given, else from the head."""
-    length = min(length, request.room)
-    if not length:
-        return NO_DRAFT
-    if lookups is None:
-        return DraftChoice(length, in_step=True)
-    copied = current_lookup(request, lookups).propose(length)
-    return DraftChoice(length, copied) if copied else NO_DRAFT
-
-
-def drift_of(alarm: DriftAlarm) -> tuple[float, float, bool]:
-    return alarm.live_length or 0.0, alarm.golden_length or 0.0, alarm.raised
 
 
 class FixedLengths:
@@ -63,7 +41,7 @@ class FixedLengths:
         """Fixed lengths don't depend on costs."""
 
     def drift(self) -> tuple[float, float, bool]:
-        return drift_of(self._alarm)
+        return self._alarm.report()
 
     def _synthetic(self, request: Request, length: int) -> DraftChoice:
         """The accepted count is one of the two whole numbers around AL - 1, as in vLLM and SGLang."""

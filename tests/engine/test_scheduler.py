@@ -10,8 +10,7 @@ from twostroke.cluster.draft_schedule import parse_draft_length
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
-from twostroke.decode.speculation.planner import Planner
-from twostroke.decode.speculation.stepwise import StepwisePlanner
+from twostroke.decode.speculation.planner import Planner, StepwisePlanner
 from twostroke.engine.engine import Engine
 from twostroke.engine.events import Handoff, Output, Preempted, Reserved
 from twostroke.engine.kv_cache.pool import PagePool

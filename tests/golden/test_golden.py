@@ -11,7 +11,7 @@ import yaml
 from tests.support.clusters import run_cli
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.decode.speculation.drift import DriftAlarm
+from twostroke.decode.speculation.acceptance import DriftAlarm
 from twostroke.golden import table as golden_file
 from twostroke.golden.lookup import Golden, resolve
 from twostroke.golden.table import Row
