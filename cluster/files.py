@@ -1,16 +1,17 @@
-"""Reads the text, JSON and YAML files that users write.
+"""Reads the text, JSON and YAML files that users write, writes files whole, and finds the cache folder.
 
 A file reads the same whatever its line ends or byte order mark. Anything wrong with it is a `UserError` that names it.
 """
 
-import codecs
 import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import platformdirs
+from charset_normalizer import from_bytes
 
 from twostroke.cluster.errors import UserError
 
@@ -19,14 +20,6 @@ MAX_YAML_BYTES = 2**20
 MAX_DEPTH = 64
 
 AnyPath = str | os.PathLike[str]
-
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: AnyPath, max_bytes: int = MAX_BYTES) -> str:
@@ -43,26 +36,16 @@ def read_text(path: AnyPath, max_bytes: int = MAX_BYTES) -> str:
                     raise too_large
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    text = _decode(data)
-    if text is None or "\0" in text:
-        raise UserError(f"{path} is not a text file; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytearray) -> str | None:
-    marked = [encoding for mark, encoding in _ENCODINGS if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig"]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            pass
-    # Damaged UTF-8 would decode as Windows-1252 too, into nonsense. Its intact characters give it away.
-    if marked or not data.decode("utf-8", "ignore").isascii():
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
+    text = from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
+        # Any bytes decode as Windows-1252, so it must not compete for UTF-8, intact or damaged.
+        cp_exclusion=None if data.decode("utf-8", "ignore").isascii() else ["cp1252"],
+        threshold=1.2,  # the default takes a line such as "¿Qué? ¡Sí!" for noise
+    ).best()
+    if text is None or "\0" in str(text):
+        raise UserError(f"{path} is not a text file in a known encoding; save it as UTF-8")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, source: str) -> Any:
@@ -82,25 +65,18 @@ def parse_json(text: str, source: str) -> Any:
     raise UserError(f"{source} is nested more than {MAX_DEPTH} deep")
 
 
-def read_json(path: AnyPath, max_bytes: int = MAX_BYTES) -> Any:
-    return parse_json(read_text(path, max_bytes), str(path))
+def read_json(path: AnyPath) -> Any:
+    return parse_json(read_text(path), str(path))
 
 
-def read_jsonl(path: AnyPath, max_bytes: int = MAX_BYTES) -> Iterator[tuple[int, Any]]:
-    """Yield (line number, value) for each line that is not blank."""
-    for number, line in enumerate(read_text(path, max_bytes).split("\n"), start=1):
-        if line := line.strip():
-            yield number, parse_json(line, f"{path}, line {number},")
-
-
-def read_yaml(path: AnyPath, max_bytes: int = MAX_YAML_BYTES, *, numbers: bool = True) -> Any:
+def read_yaml(path: AnyPath, *, numbers: bool = True) -> Any:
     """Plain data from a YAML or JSON file; None if it is empty. See `yaml_loader` for how scalars read.
 
     With `numbers=False`, numbers stay the text they were written as: 007, 3.10.
     """
-    from twostroke.cluster.yaml_loader import parse_yaml  # workers on a bare machine need no PyYAML
+    from twostroke.cluster.yaml_loader import parse_yaml  # most commands read no YAML
 
-    return parse_yaml(read_text(path, max_bytes), str(path), MAX_DEPTH, numbers)
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path), MAX_DEPTH, numbers)
 
 
 def normal_key(key: object) -> str:
@@ -144,3 +120,8 @@ def remove(path: AnyPath) -> None:
     """Remove a plain file, if it is still there."""
     if os.path.isfile(path) and not os.path.islink(path):
         Path(path).unlink(missing_ok=True)
+
+
+def cache_dir() -> Path:
+    """Where everything that can be made again is kept. It may not exist yet."""
+    return Path(os.environ.get("TWOSTROKE_CACHE") or platformdirs.user_cache_dir("twostroke"))

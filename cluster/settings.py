@@ -2,16 +2,31 @@
 
 import dataclasses
 import math
+import os
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
+from twostroke.cluster import values
 from twostroke.cluster.draft_schedule import DraftSchedule, parse_draft_length
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.values import flag_name
 
 MODEL, HTTP, WORKERS, ENGINE, DRAFTS, NETWORK, OPERATION = (
     "Model", "HTTP API", "Workers", "Engine", "Drafts", "Cluster network", "Operation",
 )  # fmt: skip
+
+_KEYWORDS = {
+    "draft": ("auto", "none", "lookup", "mtp"),
+    "draft_length": ("auto",),
+    "acceptance": ("real", "golden"),
+    "ray": ("auto",),
+}
+_SWITCH_WORDS = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
+_PATHS = ("model", "draft", "chat_template", "golden_table", "secret_file", "address_file", "log_dir")
+_THOUSANDS = re.compile(r"[-+]?[0-9]{1,3}(?:[, _][0-9]{3})+(?:\.0)?")
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def flag(default: Any, group: str, text: str, *, low: float = 0, high: float = 2**31 - 1, secret: bool = False) -> Any:
@@ -19,12 +34,10 @@ def flag(default: Any, group: str, text: str, *, low: float = 0, high: float = 2
     return field(default=default, repr=not secret, metadata={"group": group, "help": text, "low": low, "high": high})
 
 
-def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 @dataclass(frozen=True)
 class Settings:
+    """Takes each value as a flag or a file may spell it, with None for the default, and holds it typed."""
+
     model: str = flag("", MODEL, "A Hugging Face name or a folder.")
     load_format: Literal["auto", "dummy"] = flag("auto", MODEL, "dummy fills the weights at random, for benchmarks.")
     quantize: Literal["int8"] | None = flag(None, MODEL, "Quantize the model's weights as they load.")
@@ -97,7 +110,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):
-            _check_value(setting, getattr(self, setting.name))
+            if (value := getattr(self, setting.name)) is not setting.default:
+                object.__setattr__(self, setting.name, parse_setting(setting, value, flag_name(setting.name)))
         self._check_drafts()
         _ = self.ports
         if self.ray and self.slurm:
@@ -155,12 +169,37 @@ def choices_of(annotation: Any) -> tuple[str, ...]:
     return ()
 
 
-def _check_value(setting: dataclasses.Field[Any], value: Any) -> None:
-    if value is None:
-        return
-    name, choices = flag_name(setting.name), choices_of(setting.type)
-    if choices and value not in choices:
-        raise UserError(f"{name} must be one of {', '.join(choices)}, not {str(value)[:80]!r}")
-    low, high = setting.metadata["low"], setting.metadata["high"]
-    if isinstance(value, int | float) and not low <= value <= high:
-        raise UserError(f"{name} must be {f'at most {high}' if value > high else f'at least {low}'}, not {value}")
+def parse_setting(setting: dataclasses.Field[Any], value: Any, what: str) -> Any:
+    """The typed value of one setting. `what` names it in an error."""
+    if value is None or value == setting.default == "":
+        return setting.default
+    if get_origin(setting.type) is tuple:
+        lines = (_line(item, what) for item in (value if isinstance(value, list | tuple) else [value]))
+        return tuple(word for line in lines for word in line.replace(",", " ").split())
+    if not setting.repr and not isinstance(value, str):
+        raise UserError(f"{what} must be a single value in quotes")  # as a number, 007 would become 7
+    if setting.name == "secret":  # as read from a file, it may have several lines
+        return values.parse(str, value, what)
+
+    text, kinds, choices = _line(value, what, setting.repr), get_args(setting.type), choices_of(setting.type)
+    word = text.lower()
+    if type(None) in kinds and word == ("none" if choices else "auto" if int in kinds else None):
+        return None
+    if choices or word in _KEYWORDS.get(setting.name, ()):
+        text = _SWITCH_WORDS.get(word, word) if "on" in choices else word
+    elif setting.type in (int, int | None) and _THOUSANDS.fullmatch(text):
+        text = re.sub("[, _]", "", text)
+    elif setting.name == "draft_length":
+        text = text.removesuffix(".0")
+    elif setting.name in _PATHS:
+        text = os.path.expanduser(text)
+    return values.parse(setting.type, text, what, setting.metadata["low"], setting.metadata["high"])
+
+
+def _line(value: Any, what: str, shown: bool = True) -> str:
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    single = isinstance(value, str | int | float | os.PathLike)
+    if not single or _CONTROL_CHARACTER.search(text):
+        found = f", not {values.shown(value)}" if shown else ""
+        raise UserError(f"{what} must be {'one line of text' if single else 'a single value'}{found}")
+    return text

@@ -1,60 +1,99 @@
-"""Typed values out of the files that users write, where 3, "3" and 3.0 all mean three."""
+"""Typed values out of flags and files, where 3, "3" and 3.0 all mean three.
 
+pydantic converts and checks them. This module words its errors, and imports it late for the sake of `twostroke --help`.
+"""
+
+import contextlib
+import dataclasses
 import difflib
-import math
+import functools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any, get_args
 
+from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 
-_SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# By pydantic's type of error, or else by that type's first word.
+_EXPECTED = {
+    "greater_than_equal": "at least {ge:.16g}",
+    "less_than_equal": "at most {le:.16g}",
+    "literal": "one of {expected}",
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "bool": "on or off",
+    "string": "some text",
+}
 
 
-def number(value: Any, what: str, low: float = -math.inf, high: float = math.inf) -> float:
+def parse(kind: Any, value: Any, what: str, low: float = 0, high: float = 2**53) -> Any:
+    """`value` as an int, float, bool, str or `Literal`, never as None. `low` and `high` bound a number."""
+    from pydantic import ValidationError
+
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    plain = (value.strip() or None) if isinstance(value, str) else value
+    if isinstance(value, bool):
+        plain = str(value)  # pydantic would take true for 1
+    elif isinstance(value, str) and kind in (int, float):
+        with contextlib.suppress(ValueError):
+            plain = float(value)  # 1e5 is whole too
     try:
-        result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        result = math.nan
-    if not math.isfinite(result):
-        raise UserError(f"{what} must be a number, not {shown(value)}")
-    if not low <= result <= high:
-        bound = f"at least {low:g}" if result < low else f"at most {high:g}"
-        raise UserError(f"{what} must be {bound}, not {result:g}")
-    return result
+        return _adapter(kind, low, high).validate_python(plain)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        expected = _EXPECTED.get(fault["type"]) or _EXPECTED[fault["type"].partition("_")[0]]
+        expected = expected.format(**fault.get("ctx", {})).replace("' or '", ", ").replace("'", "")
+        raise UserError(f"{what} must be {expected}, not {shown(value)}") from None
 
 
-def whole_number(value: Any, what: str, low: float = 0, high: float = 2**53) -> int:
-    result = number(value, what, low, high)
-    if not result.is_integer():
-        raise UserError(f"{what} must be a whole number, not {shown(value)}")
-    return int(result)
+@functools.cache
+def _adapter(kind: Any, low: float, high: float) -> Any:
+    from pydantic import ConfigDict, Field, TypeAdapter
+
+    bounds = Field(ge=low, le=high) if kind in (int, float) else Field()
+    config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    return TypeAdapter(Annotated[kind, bounds], config=config)
 
 
-def switch(value: Any, what: str) -> bool:
-    word = str(value).strip().casefold()
-    if word not in _SWITCHES:
-        raise UserError(f"{what} must be on or off, not {shown(value)}")
-    return _SWITCHES[word]
+def bounded(default: Any, low: float, high: float = 2**53) -> Any:
+    """A dataclass's field with the bounds that `parse_fields` enforces."""
+    return dataclasses.field(default=default, metadata={"low": low, "high": high})
 
 
-def text(value: Any, what: str) -> str:
-    if not isinstance(value, str | int | float) or not str(value).strip():
-        raise UserError(f"{what} must be some text, not {shown(value)}")
-    return str(value).strip()
+def parse_fields(record: Any, given: Any, source: str = "") -> dict[str, Any]:
+    """The entries of `given` that are not None, typed as the fields of the dataclass `record`.
+
+    A field's metadata may name a function `parse(value, what)` of its own. Without a `source`, errors name flags.
+    """
+    fields = {field.name: field for field in dataclasses.fields(record)}
+    entries = files.normal_mapping(given, source or "the command line")
+    check_keys(entries, fields, source or "the command line")
+    parsed = {}
+    for name, value in entries.items():
+        if value is not None:
+            field, what = fields[name], f"{source}: {name}" if source else flag_name(name)
+            own = field.metadata.get("parse")
+            parsed[name] = own(value, what) if own else parse(field.type, value, what, **field.metadata)
+    return parsed
 
 
-def check_keys(mapping: Mapping[str, Any], known: Collection[str], source: str) -> None:
+def check_keys(mapping: Mapping[str, Any], known: Collection[str], source: str, noun: str = "key") -> None:
     for key in mapping:
         if key not in known:
             close = difflib.get_close_matches(key[:80], known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-            raise UserError(f"{source}: unknown key {shown(key)}; {hint}")
+            hint = f"did you mean {close[0]}?" if close else f"the {noun}s are {', '.join(known)}"
+            raise UserError(f"{source}: unknown {noun} {shown(key)}; {hint}")
 
 
 def check_version(mapping: Mapping[str, Any], version: int, source: str, oldest: int | None = None) -> None:
     found, known = mapping.get("version"), range(oldest or version, version + 1)
-    if found is not None and number(found, f"{source}: version") not in known:
+    if found is not None and parse(float, found, f"{source}: version") not in known:
         raise UserError(f"{source} has version {found}, but this release reads version {' or '.join(map(str, known))}")
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def shown(value: Any) -> str:

@@ -5,12 +5,10 @@ import json
 import random
 import re
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol
 
-import yaml
-
+from twostroke.cluster import files
 from twostroke.text.prompt_file import read_prompts
 
 Conversation = list[dict[str, str]]
@@ -81,7 +79,7 @@ class FilePrompts:
 
 
 def _read(name: str) -> dict[str, Any]:
-    return dict(yaml.safe_load(resources.files("twostroke.distill").joinpath(name).read_text(encoding="utf-8")))
+    return dict(files.read_yaml(Path(__file__).with_name(name)))
 
 
 def _weighted(groups: dict[str, Any], rng: random.Random) -> list[str]:

@@ -1,6 +1,8 @@
 """Golden tables: rows of measured acceptance lengths, read from our format or InferenceX's, and written in ours."""
 
 import dataclasses
+import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -13,10 +15,21 @@ from twostroke.cluster.errors import UserError
 
 VERSION = 1
 SHIPPED_TABLE = Path(__file__).with_name("table.yaml")
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "presence_penalty")
 
 AcceptanceCurve = Mapping[int, float]  # draft length -> tokens emitted per verification, the target's own included
 UNNAMED_DRAFT = "any"  # for a file that doesn't say which draft it measured
+
+
+def _curve(cells: Any, what: str) -> AcceptanceCurve:
+    if not isinstance(cells, dict) or not cells:
+        raise UserError(f"{what} needs `draft length: acceptance length` pairs, not {values.shown(cells)}")
+    curve: dict[int, float] = {}
+    for key, value in cells.items():
+        length = values.parse(int, key, f"{what}: a draft length", low=1)
+        if length in curve:
+            raise UserError(f"{what} gives draft length {length} twice")
+        curve[length] = values.parse(float, value, f"{what}: the AL at draft length {length}", 1, length + 1)
+    return dict(sorted(curve.items()))
 
 
 @dataclass(frozen=True)
@@ -26,13 +39,13 @@ class Row:
     model: str
     draft: str
     thinking: bool
-    lengths: AcceptanceCurve
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    presence_penalty: float | None = None
+    lengths: AcceptanceCurve = dataclasses.field(metadata={"parse": _curve})
+    temperature: float | None = values.bounded(None, -math.inf)
+    top_p: float | None = values.bounded(None, -math.inf)
+    top_k: int | None = values.bounded(None, -1)
+    presence_penalty: float | None = values.bounded(None, -math.inf)
     workload: str | None = None
-    output_len: int | None = None
+    output_len: int | None = values.bounded(None, -1)
     source: str | None = None
 
     @property
@@ -108,10 +121,13 @@ def save_row(path: Path, row: Row) -> None:
 
 
 def dump(rows: Iterable[Row]) -> str:
-    import yaml
+    from ruamel.yaml import YAML
 
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.width, yaml.representer.sort_base_mapping_type_on_output = 2**20, False
     entries = [{key: value for key, value in vars(row).items() if value is not None} for row in rows]
-    return yaml.safe_dump({"version": VERSION, "rows": entries}, sort_keys=False, default_flow_style=None, width=120)
+    yaml.dump({"version": VERSION, "rows": entries}, text)
+    return text.getvalue()
 
 
 def looks_like_table(document: Any) -> bool:
@@ -149,36 +165,10 @@ def _our_rows(document: Any, source: str) -> list[Row]:
 
 
 def _row(entry: Any, source: str) -> Row:
-    given = {key: value for key, value in files.normal_mapping(entry, source).items() if value is not None}
-    values.check_keys(given, [field.name for field in dataclasses.fields(Row)], source)
+    given = values.parse_fields(Row, entry, source)
     if missing := [key for key in ("model", "draft", "thinking", "lengths") if key not in given]:
         raise UserError(f"{source} has no {' and no '.join(missing)}")
-    fields: dict[str, Any] = {}
-    for key, value in given.items():
-        what = f"{source}: {key}"
-        if key == "lengths":
-            fields[key] = _curve(value, source)
-        elif key == "thinking":
-            fields[key] = values.switch(value, what)
-        elif key in ("top_k", "output_len"):
-            fields[key] = values.whole_number(value, what, low=-1)
-        elif key in _SAMPLING_KEYS:
-            fields[key] = values.number(value, what)
-        else:
-            fields[key] = values.text(value, what)
-    return Row(**fields)
-
-
-def _curve(cells: Any, source: str) -> AcceptanceCurve:
-    if not isinstance(cells, dict) or not cells:
-        raise UserError(f"{source} needs `draft length: acceptance length` pairs, not {values.shown(cells)}")
-    curve: dict[int, float] = {}
-    for key, value in cells.items():
-        length = values.whole_number(key, f"{source}: a draft length", low=1)
-        if length in curve:
-            raise UserError(f"{source} gives draft length {length} twice")
-        curve[length] = values.number(value, f"{source}: the AL at draft length {length}", low=1, high=length + 1)
-    return dict(sorted(curve.items()))
+    return Row(**given)
 
 
 def _inferencex_rows(document: dict[Any, Any], path: Path) -> list[Row]:
@@ -203,7 +193,8 @@ def _conditions(comments: list[str], mode: str) -> dict[str, str]:
     """What the comments say of one mode. A line that opens with a mode's name speaks of that mode alone."""
     general = [line for line in comments if not line.startswith("thinking_")]
     text = "\n".join([line for line in comments if line.startswith(mode)] + general)
-    patterns = {key: rf"\b{key}[:= ] *(-?\d+(?:\.\d+)?)" for key in (*_SAMPLING_KEYS, "output_len")} | {
+    numbers = ("top_p", "top_k", "presence_penalty", "output_len")
+    patterns = {key: rf"\b{key}[:= ] *(-?\d+(?:\.\d+)?)" for key in numbers} | {
         "temperature": r"\btemp(?:erature)?[:= ] *(\d+(?:\.\d+)?)",
         "workload": r"\bdataset: *([\w-]+)",
         "source": r"(https://\S+)",

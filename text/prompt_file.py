@@ -108,7 +108,7 @@ def _prompt(record: Any, source: str) -> FilePrompt | None:
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _content(fields["system"], source)})
 
-    lengths = (values.whole_number(fields[key], f"{source}: {key}", low=1) for key in _LENGTH_KEYS if key in fields)
+    lengths = (values.parse(int, fields[key], f"{source}: {key}", low=1) for key in _LENGTH_KEYS if key in fields)
     answer = str(fields["answer"]) if isinstance(fields.get("answer"), str | int | float) else None
     return FilePrompt(tuple(messages), next(lengths, None), answer)
 

@@ -10,7 +10,6 @@ import dataclasses
 import fcntl
 import hashlib
 import json
-import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -20,6 +19,7 @@ from tokenizers import Tokenizer
 
 from twostroke.checkpoint.hub import TEXT_FILES, TOKENIZER_FILES, read_json
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.files import cache_dir
 
 FORMAT_VERSION = 1
 
@@ -42,7 +42,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def load_spec(folder: Path) -> TokenizerSpec:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twostroke" / "tokenizers"
+    cache = cache_dir() / "tokenizers"
     try:
         cache.mkdir(parents=True, exist_ok=True)
         file = (cache / f"{_digest(folder)}.json").open("a+b")

@@ -41,7 +41,7 @@ def read_sweep(path: Path) -> Sweep:
     top = files.normal_mapping(files.read_yaml(path), str(path))
     values.check_version(top, VERSION, str(path))
     values.check_keys(top, [*_SWEEP_KEYS, *_ARM_KEYS[1:], *config.FIELDS], str(path))
-    rounds = values.whole_number(top.get("rounds", 1), f"{path}: rounds", 1, MAX_ROUNDS)
+    rounds = values.parse(int, top.get("rounds", 1), f"{path}: rounds", 1, MAX_ROUNDS)
     entries = top.get("arms")
     if isinstance(entries, dict):  # name: settings
         entries = [
@@ -96,7 +96,7 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str)
         options = dataclasses.replace(options, workload=str(_locate(options.workload, folder)))
     workloads.build(dataclasses.replace(options, num_prompts=1))
 
-    per_stream = values.whole_number(merged.get("prompts_per_stream", 4), "prompts_per_stream", 1, 1000)
+    per_stream = values.parse(int, merged.get("prompts_per_stream", 4), "prompts_per_stream", 1, 1000)
     runs = tuple(
         dataclasses.replace(
             options,
@@ -108,11 +108,11 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str)
     if short := [run for run in runs if run.num_prompts < (run.max_concurrency or 0)]:
         raise UserError(f"num_prompts {short[0].num_prompts} cannot fill a concurrency of {short[0].max_concurrency}")
 
-    questions = _locate(values.text(merged["accuracy"], "accuracy"), folder) if merged.get("accuracy") else None
+    questions = _locate(values.parse(str, merged["accuracy"], "accuracy"), folder) if merged.get("accuracy") else None
     if questions:
         accuracy.read_questions(questions)
     described = ", ".join(f"{key} {own[key]}" for key in own if key in config.FIELDS and config.FIELDS[key].repr)
-    name = values.text(own["name"], "name") if own.get("name") is not None else described or "default"
+    name = values.parse(str, own["name"], "name") if own.get("name") is not None else described or "default"
     return Arm(" ".join(name.split()), settings, runs, questions)
 
 
@@ -120,7 +120,7 @@ def _concurrencies(given: Any) -> list[int]:
     items = given if isinstance(given, list) else re.findall(r"[^\s,;]+", "" if given is None else str(given))
     if not items:
         raise UserError("no concurrency: give a list such as [1, 4, 16]")
-    return sorted({values.whole_number(item, "concurrency", 1, MAX_COUNT) for item in items})
+    return sorted({values.parse(int, item, "concurrency", 1, MAX_COUNT) for item in items})
 
 
 def _locate(name: str, folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """Typed values out of a config.json, and the readings that families share."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,13 @@ class Config:
         return self.entries.get(key)
 
     def whole(self, key: str, default: int | None = None, low: int = 1, high: int = LARGEST) -> int:
-        return values.whole_number(self._value(key, default), f"{self.source}: {key}", low, high)
+        return values.parse(int, self._value(key, default), f"{self.source}: {key}", low, high)
 
     def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
-        return values.number(self._value(key, default), f"{self.source}: {key}", low)
+        return values.parse(float, self._value(key, default), f"{self.source}: {key}", low, math.inf)
 
     def switch(self, key: str, default: bool = False) -> bool:
-        return values.switch(self._value(key, default), f"{self.source}: {key}")
+        return values.parse(bool, self._value(key, default), f"{self.source}: {key}")
 
     def sequence(self, key: str) -> list[Any]:
         value = self._value(key, [])
@@ -38,7 +39,7 @@ class Config:
         return value
 
     def indices(self, key: str, low: int = 0) -> list[int]:
-        return [values.whole_number(item, f"{self.source}: {key}", low) for item in self.sequence(key)]
+        return [values.parse(int, item, f"{self.source}: {key}", low) for item in self.sequence(key)]
 
     def section(self, key: str) -> "Config":
         value = self._value(key, {})

@@ -20,6 +20,7 @@ import torch
 from filelock import FileLock
 from numba import types
 
+from twostroke.cluster.files import cache_dir
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
 
@@ -46,8 +47,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def cache_root() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    root = Path(os.environ.get("TWOSTROKE_CACHE") or home / "twostroke") / "kernels"
+    root = cache_dir() / "kernels"
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError:

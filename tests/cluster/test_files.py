@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import threading
 
 import pytest
@@ -24,8 +25,23 @@ def test_text_reads_the_same_however_it_was_saved(write, encoding, line_end):
     assert files.read_text(write(f"café{line_end}“tea”{line_end}".encode(encoding))) == "café\n“tea”\n"
 
 
-@pytest.mark.parametrize("content", [b"\x00\x01\x02", "天気".encode()[:-1], "a".encode("utf-16") + b"\xd8"])
-def test_binary_and_damaged_text_is_refused(write, content):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["", "¿Qué? ¡Sí!", "été à Noël", "%s »%s«: %s", "# coding: cp1252\nname: Müller"])
+def test_short_and_odd_text_is_neither_refused_nor_garbled(write, text, encoding):
+    assert files.read_text(write(text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\x00\x01\x02",
+        "天気".encode()[:-1],
+        "Is the café open today? ".encode() * 9 + b"\xe9",
+        "a".encode("utf-16") + b"\xd8",
+        "Расскажите подробно, почему небо голубое".encode("cp1251"),
+    ],
+)
+def test_binary_damaged_and_foreign_text_is_refused(write, content):
     with pytest.raises(UserError, match="not a text file"):
         files.read_text(write(content))
 
@@ -56,14 +72,8 @@ def test_nesting_is_limited(write, read):
             read(write(nested(depth)))
 
 
-def test_json_lines_skip_blanks_and_keep_their_numbers(write):
-    assert list(files.read_jsonl(write('{"a": "x\u2028y"}\n\n  \n[2]'))) == [(1, {"a": "x\u2028y"}), (4, [2])]
-    with pytest.raises(UserError, match="line 2, is not valid JSON"):
-        list(files.read_jsonl(write("1\n{")))
-
-
 def test_yaml_scalars_read_as_written(write):
-    text = "a: on\nb: no\nc: 1:30\nd: 010\ne: 1e-3\nf: 2026-01-02\ng: True\nh:\ni: 4-:2"
+    text = "a: on\nb: no\nc: 1:30\nd: 010\ne: 1e-3\nf: 2026-01-02\ng: True\nh:\ni: 4-:2\nj: 0x1f\nk: ="
     assert files.read_yaml(write(text)) == {
         "a": "on",
         "b": "no",
@@ -74,7 +84,11 @@ def test_yaml_scalars_read_as_written(write):
         "g": True,
         "h": None,
         "i": "4-:2",
+        "j": "0x1f",
+        "k": "=",
     }
+    assert files.read_yaml(write("%YAML 1.1\n---\n[no, 010]")) == ["no", 10]
+    assert files.read_yaml(write("[3.10, 007, true]"), numbers=False) == ["3.10", "007", True]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +110,8 @@ def test_ordinary_forms_of_yaml(write, text):
     ("text", "message"),
     [
         ("a: 1\nb: 2\na: 3", "line 3 repeats the key 'a'"),
+        ("<<: {b: 1}\na: 1\na: 3", "line 3 repeats the key 'a'"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(30)), "expand"),
         ("a: [1\nb: 2", "line 2, is not valid YAML"),
         ("a:\n  b:\n\tc: 1", "tabs, first in line 3, leave its indentation unclear"),
         ("a: 1\n---\nb: 2", "more than one document"),
@@ -119,3 +135,15 @@ def test_writing_replaces_the_whole_file_and_follows_a_link(tmp_path):
     assert target.read_text() == "short" and link.is_symlink() and os.listdir(target.parent) == ["file"]
     with pytest.raises(UserError, match="cannot write"):
         files.write_text(target / "beneath", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have cache folders of their own")
+def test_the_cache_folder_follows_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TWOSTROKE_CACHE", "")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert files.cache_dir() == tmp_path / ".cache/twostroke"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert files.cache_dir() == tmp_path / "xdg/twostroke"
+    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path / "own"))
+    assert files.cache_dir() == tmp_path / "own"

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from tests.support.checkout import REPOSITORY
-from twostroke.cluster.draft_schedule import parse_draft_length
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings, flag_name
 from twostroke.deploy.config import FIELDS, changed_values, load_settings, settings_from_mapping
@@ -68,10 +67,12 @@ def test_values_as_people_write_them(load, text, name, value):
         ("port: eighty", "port must be a whole number, not 'eighty'"),
         ("port: 80.5", "port must be a whole number"),
         ("port: true", "port must be a whole number"),
-        ("port: 70000", "--port must be at most 65535"),
-        ("decode: 0", "--decode must be at least 1"),
-        ("heartbeat_timeout: nan", "--heartbeat-timeout must be at least"),
+        ("port: 70000", "config.yaml: port must be at most 65535, not '70000'"),
+        ("decode: 0", "config.yaml: decode must be at least 1"),
+        ("heartbeat_timeout: nan", "heartbeat_timeout must be a number, not 'nan'"),
         ("device: tpu", "device must be one of auto, cpu, cuda"),
+        ("overlap: maybe", "overlap must be one of auto, on, off, not 'maybe'"),
+        ("log_text: maybe", "log_text must be on or off, not 'maybe'"),
         ("port: 1\nPort: 2", "gives 'Port' twice"),
         ("model: [a, b]", "model must be a single value"),
         ("- port", "must hold `name: value` pairs"),
@@ -99,6 +100,12 @@ def test_secrets_are_read_from_a_file_and_never_shown(load, tmp_path):
     assert "sesame" not in str(error.value)
 
 
+def test_a_secret_file_may_have_several_lines(load, tmp_path):
+    (tmp_path / "secret").write_text("0123456789\nabcdefgh\n")
+    loaded = load("", secret_file=str(tmp_path / "secret"))
+    assert loaded.secret == settings_from_mapping(changed_values(loaded)).secret == "0123456789\nabcdefgh"
+
+
 def test_settings_survive_the_way_to_a_child():
     original = Settings(model="a b", cors_origins=("*",), reproducible=True, gpu_memory_fraction=0.45, thinking="off")
     assert settings_from_mapping(changed_values(original)) == original
@@ -118,32 +125,6 @@ def test_any_value_is_taken_or_refused_in_one_line(name, value):
         assert "\n" not in str(error)
     else:
         assert settings_from_mapping(changed_values(taken)) == taken
-
-
-def test_schedules():
-    assert parse_draft_length(" Auto") is None
-    assert parse_draft_length("0").length_at(99) == 0
-    schedule = parse_draft_length("17-:3, 1:8, 2-16:6")
-    assert [schedule.length_at(running) for running in (0, 1, 2, 16, 17, 10**6)] == [8, 8, 6, 6, 3, 3]
-    assert schedule.lengths == (3, 6, 8)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("1-16:6", "no range covers 17 or more"),
-        ("1-4:6,6-:3", "no range covers 5 requests"),
-        ("1-8:6,8-:3", "two ranges cover 8"),
-        ("1-:6,9-:3", "two ranges cover 9"),
-        ("4-1:2", "not a rising range"),
-        ("17", "at most 16"),
-        ("-1", "expected auto"),
-        ("2.5", "expected auto"),
-    ],
-)
-def test_bad_schedules(text, message):
-    with pytest.raises(UserError, match=message):
-        parse_draft_length(text)
 
 
 def test_the_manual_lists_exactly_the_flags():

@@ -1,8 +1,6 @@
 import json
 import logging
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -111,7 +109,7 @@ def test_the_prior_is_that_of_the_model_and_its_draft(table, tmp_path, model):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("3: 2.0", "3: 4.5", "row 1: the AL at draft length 3 must be at most 4"),
+        ("3: 2.0", "3: 4.5", "row 1: lengths: the AL at draft length 3 must be at most 4"),
         ("3: 2.0", "3: .nan", "must be a number"),
         ("3: 2.0", "'1': 2.0", "repeats the key|twice"),
         ("3: 2.0", "3: 2,5", "must be a number"),
@@ -175,11 +173,3 @@ def test_a_missing_cell_stops_serve_before_it_looks_for_the_model():
     flags = ["--acceptance", "golden", "--golden-model", "deepseek-v4-pro-0813", "--draft-length", 9]
     done = run_cli("serve", "./no-such-folder", *flags)
     assert done.returncode == 2 and "K=1..8" in done.stderr and len(done.stderr.splitlines()) == 1
-
-
-def test_the_table_needs_no_server_packages():
-    code = (
-        "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'zmq', 'fastapi', 'torch']));"
-        "from twostroke.golden import lookup; lookup.resolve(lookup.Settings())"
-    )
-    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

@@ -40,7 +40,7 @@ def refusal(model, draft="none", **settings):
         ({"quantization_config": "fp8"}, "quantization_config must be an object"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"num_attention_heads": "many"}, "num_attention_heads must be a number"),
+        ({"num_attention_heads": "many"}, "num_attention_heads must be a whole number"),
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
         ({"num_hidden_layers": 7}, "no place for: model.layers.7."),
@@ -148,7 +148,7 @@ def test_auto_takes_a_checkpoint_s_own_mtp_layer_only_if_it_is_there(family, tmp
 def test_the_launcher_s_check_imports_no_torch(tiny_model, tiny_head):
     script = (
         "import sys; from twostroke.engine.loader.model_config import *;"
-        "found = read_blueprint(Settings(model=sys.argv[1], draft=sys.argv[2]), Checkpoint.open(sys.argv[1]));"
+        "found = read_model_config(Settings(model=sys.argv[1], draft=sys.argv[2]), Checkpoint.open(sys.argv[1]));"
         "print(found.draft_kind, 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-P", "-c", script, tiny_model, tiny_head], text=True)
