@@ -11,7 +11,6 @@ from typing import Any
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, Tag, VersionedResolver, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.scanner import ScannerError
 
 from twostroke.cluster.errors import UserError
 
@@ -47,7 +46,7 @@ def parse_yaml(text: str, source: str, max_depth: int, numbers: bool) -> Any:
     try:
         try:
             return _load(text, max_depth, numbers)
-        except ScannerError:
+        except MarkedYAMLError:
             if "\t" not in text:
                 raise
             return _load_with_tabs(text, max_depth, numbers)
@@ -82,7 +81,7 @@ def _load(text: str, max_depth: int, numbers: bool) -> Any:
 
 
 def _visit(node: Node) -> list[Node]:
-    """Check one node, and return its children."""
+    """Check and mend one node, and return its children."""
     if isinstance(node, ScalarNode):  # JSON escapes an emoji as two surrogates, which the scanner leaves apart
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         return []
@@ -90,6 +89,8 @@ def _visit(node: Node) -> list[Node]:
         return node.value
     seen = set()  # the library's own check skips a mapping with a merge, and prints the values, which may be secrets
     for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
+        if node.flow_style and not key.style:
+            key.value = key.value.removesuffix(":")  # the scanner keeps the colons of {a:, b:}
         if key.value in seen:
             raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value[:80]!r}")
         seen.add(key.value)

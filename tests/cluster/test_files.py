@@ -106,6 +106,10 @@ def test_ordinary_forms_of_yaml(write, text):
     assert files.read_yaml(write(text)) == {"a": {"b": 1}}
 
 
+def test_flow_mappings_with_empty_values_and_tabs(write):
+    assert files.read_yaml(write("{a:, b: x\ty, 'c:': 1, d:}")) == {"a": None, "b": "x y", "c:": 1, "d": None}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
