@@ -6,14 +6,14 @@ from pathlib import Path
 from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load import report, workloads
 from twostroke.bench.load.measure import Result, measure
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.golden import lookup
 from twostroke.golden.table import Row, model_key
 
 
-def measure_row(settings: Settings, options: Options, max_length: int) -> Row:
+def measure_row(settings: Settings, options: BenchOptions, max_length: int) -> Row:
     """One cluster serves the whole curve, since a request can name its own draft length."""
     if settings.draft == "none":
         raise UserError("golden collect needs a draft, but --draft is none")

@@ -19,7 +19,7 @@ from typer import Option
 
 from twostroke.bench.harness import run_script
 from twostroke.bench.load import workloads
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.report import print_table
 from twostroke.bench.peers.servers import LLAMA, check_environment, gguf_file, llama_script
 from twostroke.checkpoint.config import Checkpoint
@@ -69,7 +69,7 @@ def answer_logits(runner: Runner, text: AnsweredPrompt) -> Tensor:
 def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len: int) -> list[AnsweredPrompt]:
     """Sampled, since a small model's greedy text soon repeats itself, which any precision predicts."""
     encoder = PromptEncoder(checkpoint)
-    conversations = workloads.build(Options("mixed", num_prompts=count))
+    conversations = workloads.build(BenchOptions("mixed", num_prompts=count))
     prompts = [encoder.encode(list(each.messages))[-LONGEST_PROMPT:] for each in conversations]
     stops = checkpoint.eos_token_ids
     params = [SamplingParams(output_len, 0.8, seed=seed, stop_token_ids=stops) for seed in range(count)]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load.measure import measure
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
@@ -37,7 +37,7 @@ class Arm:
 class Trial:
     """What all comparisons share. `texts` remembers the first answers to each set of prompts."""
 
-    base: Options
+    base: BenchOptions
     concurrencies: Sequence[int]
     rounds: int
     texts: dict[tuple[int, int], list[str]] = dataclasses.field(default_factory=dict)
@@ -105,7 +105,9 @@ def _numbers(text: str) -> list[int]:
 
 def run(arguments: argparse.Namespace) -> bool:
     settings = Settings(model=arguments.model, draft=arguments.draft)
-    base = Options(arguments.workload, output_len=arguments.output_len, warmup=0, temperature=arguments.temperature)
+    base = BenchOptions(
+        arguments.workload, output_len=arguments.output_len, warmup=0, temperature=arguments.temperature
+    )
     trial = Trial(base, arguments.concurrency, arguments.rounds)
     with tempfile.TemporaryDirectory() as folder:
         write_useless_head(settings, Path(folder))

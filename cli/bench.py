@@ -45,11 +45,11 @@ def bench(
 
     from twostroke.bench.load import report
     from twostroke.bench.load.measure import measure
-    from twostroke.bench.load.options import Options, parse_options
+    from twostroke.bench.load.options import BenchOptions, parse_options
     from twostroke.cluster import files
     from twostroke.cluster.errors import UserError
 
-    options = parse_options({option.name: flags[option.name] for option in dataclasses.fields(Options)})
+    options = parse_options({option.name: flags[option.name] for option in dataclasses.fields(BenchOptions)})
     if out and out.is_dir():
         raise UserError(f"--out {out} is a folder; name a file")
     with report.progress_bar(workload, num_prompts) as progress:

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from twostroke.bench.load import workloads
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.sse import EventParser
 from twostroke.bench.load.stream import CompletionParser, Outcome, error_message
 from twostroke.cluster.errors import UserError
@@ -33,7 +33,12 @@ class Client:
         self._session = session
 
     async def complete(
-        self, messages: Sequence[Message], max_tokens: int, seed: int, options: Options, into: Outcome | None = None
+        self,
+        messages: Sequence[Message],
+        max_tokens: int,
+        seed: int,
+        options: BenchOptions,
+        into: Outcome | None = None,
     ) -> Outcome:
         """Stream one answer. A failure of any kind comes back in the outcome; pass `into` to watch it fill."""
         url = f"{self.root}/v1/{'chat/' if options.chat else ''}completions"
@@ -119,7 +124,7 @@ class Client:
         async with self._session.get(self.root + path, timeout=timeout, allow_redirects=False) as response:
             return response.status, await response.read()
 
-    def _body(self, messages: Sequence[Message], max_tokens: int, seed: int, options: Options) -> dict[str, Any]:
+    def _body(self, messages: Sequence[Message], max_tokens: int, seed: int, options: BenchOptions) -> dict[str, Any]:
         body = {
             "model": self.model,
             "messages": messages if options.chat else None,
@@ -177,5 +182,5 @@ def server_root(url: str) -> str:
     if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query_string:
         raise UserError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
     if parsed.user or parsed.password:
-        raise UserError("a URL goes into result files, so it must hold no password; use --api-key")
+        raise UserError("a URL goes into messages and result files, so it must hold no password; use --api-key")
     return re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", str(parsed), count=1)

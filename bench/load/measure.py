@@ -14,7 +14,7 @@ import uvloop
 
 from twostroke.bench.load import summary, workloads
 from twostroke.bench.load.client import Client, connect
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.workloads import Conversation
 from twostroke.cluster.errors import UserError
@@ -28,7 +28,7 @@ Progress = Callable[[Outcome], None]
 
 def measure(
     url: str,
-    options: Options,
+    options: BenchOptions,
     *,
     model: str | None = None,
     api_key: str | None = None,
@@ -47,7 +47,7 @@ def measure(
 async def _measure(
     client: Client,
     conversations: list[Conversation],
-    options: Options,
+    options: BenchOptions,
     progress: Progress | None,
     detailed: bool,
 ) -> Result:
@@ -95,7 +95,7 @@ async def _counters_after(client: Client, before: dict[str, float], tokens: int)
 
 
 async def send_all(
-    client: Client, conversations: Sequence[Conversation], options: Options, progress: Progress | None = None
+    client: Client, conversations: Sequence[Conversation], options: BenchOptions, progress: Progress | None = None
 ) -> list[Outcome]:
     """Every request's outcome, in the workload's order. A conversation keeps its slot through all its turns."""
     allow_many_sockets()
@@ -117,7 +117,7 @@ async def send_all(
 
 
 async def _converse(
-    client: Client, conversation: Conversation, due: float, seed: int, options: Options, progress: Progress | None
+    client: Client, conversation: Conversation, due: float, seed: int, options: BenchOptions, progress: Progress | None
 ) -> list[Outcome]:
     messages = list(conversation.messages)
     outcomes: list[Outcome] = []

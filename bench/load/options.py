@@ -39,7 +39,7 @@ def _extra_body(value: Any, what: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchOptions:
     workload: str = "chat"
     num_prompts: int = bounded(64, 1, MAX_COUNT)
     max_concurrency: int | None = bounded(None, 1, MAX_COUNT)
@@ -62,6 +62,6 @@ class Options:
     timeout: float = bounded(600.0, 0.001, 1e9)
 
 
-def parse_options(given: Any, source: str = "") -> Options:
+def parse_options(given: Any, source: str = "") -> BenchOptions:
     """Without a `source`, errors name flags."""
-    return Options(**values.parse_fields(Options, given, source))
+    return BenchOptions(**values.parse_fields(BenchOptions, given, source))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.cluster.errors import UserError
 from twostroke.text.prompt_file import FilePrompt, Message, read_prompts
 
@@ -45,7 +45,7 @@ class Conversation:
         return 1 + len(self.follow_ups)
 
 
-def build(options: Options) -> list[Conversation]:
+def build(options: BenchOptions) -> list[Conversation]:
     """`num_prompts` requests in all, from conversation `skip` of the workload's endless sequence onward."""
     conversations, left = [], options.num_prompts
     for whole in itertools.islice(_sequence(options), options.skip, None):
@@ -56,7 +56,7 @@ def build(options: Options) -> list[Conversation]:
     return conversations
 
 
-def warm_ups(options: Options, measured: Sequence[Conversation]) -> list[Conversation]:
+def warm_ups(options: BenchOptions, measured: Sequence[Conversation]) -> list[Conversation]:
     """As long as a measured prompt, but sharing no opening with any, so the prefix cache learns nothing of them."""
     sizes = sorted(sum(len(message["content"]) for message in each.messages) for each in measured)
     tokens = max(1, sizes[len(sizes) // 2] // 6)
@@ -65,7 +65,7 @@ def warm_ups(options: Options, measured: Sequence[Conversation]) -> list[Convers
     return [Conversation(_ask(f"Warm-up {n}: {_words(rng, tokens)}"), max_tokens) for n in range(options.warmup)]
 
 
-def ignores_eos(options: Options) -> bool:
+def ignores_eos(options: BenchOptions) -> bool:
     return options.workload.lower() in ("random", "agentic") if options.ignore_eos is None else options.ignore_eos
 
 
@@ -73,7 +73,7 @@ def is_built_in(workload: str) -> bool:
     return workload.lower() in _BUILT_IN
 
 
-def _sequence(options: Options) -> Iterator[Conversation]:
+def _sequence(options: BenchOptions) -> Iterator[Conversation]:
     rng = random.Random(options.seed)
     if is_built_in(options.workload):
         return _BUILT_IN[options.workload.lower()](options, rng)
@@ -82,7 +82,7 @@ def _sequence(options: Options) -> Iterator[Conversation]:
     return _cycle(read_prompts(options.workload), options, rng)
 
 
-def _cycle(prompts: list[FilePrompt], options: Options, rng: random.Random) -> Iterator[Conversation]:
+def _cycle(prompts: list[FilePrompt], options: BenchOptions, rng: random.Random) -> Iterator[Conversation]:
     """Shuffled. From the second pass on a prompt opens with its number, or the prefix cache would hold all of it."""
     rng.shuffle(prompts)
     for number, prompt in enumerate(itertools.cycle(prompts)):
@@ -92,15 +92,15 @@ def _cycle(prompts: list[FilePrompt], options: Options, rng: random.Random) -> I
         yield Conversation((first, *rest), options.output_len or prompt.max_tokens or DEFAULT_OUTPUT_LEN)
 
 
-def _shipped(*names: str) -> Callable[[Options, random.Random], Iterator[Conversation]]:
-    def sequence(options: Options, rng: random.Random) -> Iterator[Conversation]:
+def _shipped(*names: str) -> Callable[[BenchOptions, random.Random], Iterator[Conversation]]:
+    def sequence(options: BenchOptions, rng: random.Random) -> Iterator[Conversation]:
         paths = (Path(__file__).with_name(f"{name}_prompts.txt") for name in names)
         return _cycle([prompt for path in paths for prompt in read_prompts(path)], options, rng)
 
     return sequence
 
 
-def _long(options: Options, rng: random.Random) -> Iterator[Conversation]:
+def _long(options: BenchOptions, rng: random.Random) -> Iterator[Conversation]:
     starts = rng.sample(range(len(_paragraphs())), len(_paragraphs()))
     for number, start in enumerate(itertools.cycle(starts)):
         passage = _passage(start, _vary(options.input_len or 1000, options, rng))
@@ -108,14 +108,14 @@ def _long(options: Options, rng: random.Random) -> Iterator[Conversation]:
         yield Conversation(_ask(prompt), _output_len(options, rng))
 
 
-def _random(options: Options, rng: random.Random) -> Iterator[Conversation]:
+def _random(options: BenchOptions, rng: random.Random) -> Iterator[Conversation]:
     prefix = _words(rng, options.prefix_len or 0)
     while True:
         words = _words(rng, _vary(options.input_len or 1000, options, rng))
         yield Conversation(_ask(f"{prefix} {words}".lstrip()), _output_len(options, rng))
 
 
-def _agentic(options: Options, rng: random.Random) -> Iterator[Conversation]:
+def _agentic(options: BenchOptions, rng: random.Random) -> Iterator[Conversation]:
     """Every conversation shares one long system prompt, and each turn adds a tool's result to its own history."""
 
     def passage(tokens: int) -> str:
@@ -150,12 +150,12 @@ def _words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(_WORDS, k=count))
 
 
-def _vary(length: int, options: Options, rng: random.Random) -> int:
+def _vary(length: int, options: BenchOptions, rng: random.Random) -> int:
     spread = int(length * options.range_ratio)
     return rng.randint(length - spread, length + spread)
 
 
-def _output_len(options: Options, rng: random.Random) -> int:
+def _output_len(options: BenchOptions, rng: random.Random) -> int:
     return _vary(options.output_len or DEFAULT_OUTPUT_LEN, options, rng)
 
 

@@ -14,7 +14,7 @@ import uvloop
 from twostroke.bench.load import workloads
 from twostroke.bench.load.client import Client, connect
 from twostroke.bench.load.measure import Result, measure
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import percentile
 from twostroke.bench.peers.servers import START_TIMEOUT, ServerProcess
@@ -43,10 +43,10 @@ LOADS = {
 }
 ROWS = (*LOADS, "gap", "memory", "start")
 
-_BASE = Options(output_len=OUTPUT_TOKENS, ignore_eos=True, warmup=0, timeout=120.0)
+_BASE = BenchOptions(output_len=OUTPUT_TOKENS, ignore_eos=True, warmup=0, timeout=120.0)
 
 
-def options_for(row: str, round_index: int, scale: int) -> Options:
+def options_for(row: str, round_index: int, scale: int) -> BenchOptions:
     load = LOADS[row]
     alike = [name for name in LOADS if LOADS[name].workload == load.workload]
     skip = round_index * sum(LOADS[name].prompts for name in alike)

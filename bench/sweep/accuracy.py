@@ -9,7 +9,7 @@ import uvloop
 
 from twostroke.bench.load.client import connect
 from twostroke.bench.load.measure import send_all
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import summarize
 from twostroke.bench.load.workloads import Conversation
@@ -60,4 +60,4 @@ def _expected(answer: str) -> str:
 async def _ask(url: str, questions: Sequence[FilePrompt], api_key: str | None) -> list[Outcome]:
     conversations = [Conversation(each.messages, each.max_tokens or DEFAULT_MAX_TOKENS) for each in questions]
     async with connect(url, api_key=api_key) as client:
-        return await send_all(client, conversations, Options(max_concurrency=CONCURRENCY))
+        return await send_all(client, conversations, BenchOptions(max_concurrency=CONCURRENCY))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from twostroke.bench.load import workloads
-from twostroke.bench.load.options import MAX_COUNT, Options, parse_options
+from twostroke.bench.load.options import MAX_COUNT, BenchOptions, parse_options
 from twostroke.bench.sweep import accuracy
 from twostroke.cluster import files, values
 from twostroke.cluster.errors import UserError
@@ -26,7 +26,7 @@ _SWEEP_KEYS = ("version", "rounds", "arms")
 class Arm:
     name: str
     settings: Settings
-    runs: tuple[Options, ...]  # one for each concurrency
+    runs: tuple[BenchOptions, ...]  # one for each concurrency
     accuracy: Path | None
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load import report, workloads
 from twostroke.bench.load.measure import RESULT_VERSION, Result, measure
-from twostroke.bench.load.options import Options
+from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.sweep import accuracy
 from twostroke.bench.sweep.file import Arm, Sweep
 from twostroke.cluster import files
@@ -31,7 +31,7 @@ class Measurement:
 
     arm: Arm
     settings: Settings
-    options: Options | None
+    options: BenchOptions | None
     round: int = 1
 
     @property

@@ -13,12 +13,12 @@ from tests.bench.mock_server import chunk, ending, event, mock_server
 from tests.support.clusters import run_cli
 from twostroke.bench.load.client import server_root
 from twostroke.bench.load.measure import measure
-from twostroke.bench.load.options import Options, parse_options
+from twostroke.bench.load.options import BenchOptions, parse_options
 from twostroke.cluster.errors import UserError
 
 
 def run(server, **options):
-    return measure(server.url, Options(**{"warmup": 0, "num_prompts": 1} | options), detailed=True)
+    return measure(server.url, BenchOptions(**{"warmup": 0, "num_prompts": 1} | options), detailed=True)
 
 
 async def short_answer(server, body, send):
@@ -184,7 +184,7 @@ def test_an_absent_server_is_one_clear_error():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(UserError, match="cannot reach"):
-            measure(f"127.0.0.1:{reserved.getsockname()[1]}", Options())
+            measure(f"127.0.0.1:{reserved.getsockname()[1]}", BenchOptions())
 
 
 @pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
