@@ -1,7 +1,8 @@
 """The HTTP routes."""
 
 import asyncio
-import functools
+from functools import cache, partial
+from typing import Any, Literal
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -9,41 +10,64 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
+from typing_extensions import TypedDict
 
-from twostroke.router.api import openapi
 from twostroke.router.api.access import RequireKey
-from twostroke.router.api.answer import Json
-from twostroke.router.api.anthropic.messages import MessagesAnswer, count_tokens
-from twostroke.router.api.anthropic.schemas import CountTokensRequest, MessagesRequest
-from twostroke.router.api.errors import ApiError, error_response
-from twostroke.router.api.intake import Intake, Route
-from twostroke.router.api.openai.chat_completions import ChatAnswer
-from twostroke.router.api.openai.completions import CompletionAnswer
-from twostroke.router.api.openai.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from twostroke.router.api.openai.tokenize import detokenize, tokenize
+from twostroke.router.api.anthropic.messages import (
+    AnthropicMessage,
+    MessageEvent,
+    MessagesWriter,
+    TokenCount,
+    count_tokens,
+    prepare_messages,
+)
+from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest
+from twostroke.router.api.chat.prompt import ChatFormat, prepare_chat
+from twostroke.router.api.chat.protocol import ChatRequest
+from twostroke.router.api.errors import ApiError, ErrorBody, error_response
+from twostroke.router.api.handler import GenerationRoute, PostHandler, TokenizerRoute
+from twostroke.router.api.openai.chat_completions import ChatCompletion, ChatCompletionChunk, ChatWriter
+from twostroke.router.api.openai.completions import (
+    Completion,
+    CompletionChunk,
+    CompletionRequest,
+    CompletionWriter,
+    prepare_completion,
+)
+from twostroke.router.api.openai.models import ModelCard, ModelList, model_card
+from twostroke.router.api.openai.tokenize import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    TokenizeRequest,
+    TokenizeResponse,
+    detokenize,
+    tokenize,
+)
+from twostroke.router.api.openapi import Endpoint, describe
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.dispatcher import Dispatcher
+from twostroke.router.core.overview import ClusterOverview
 from twostroke.router.core.stream import DispatchError
 from twostroke.router.page import page_response
 
-POST_ROUTES = (
-    Route("/v1/chat/completions", "Answer a conversation", "chatcmpl-", ChatRequest, ChatAnswer),
-    Route("/v1/completions", "Continue a text", "cmpl-", CompletionRequest, CompletionAnswer),
-    Route("/v1/messages", "Answer a conversation, in Anthropic's format", "msg_", MessagesRequest, MessagesAnswer),
-    Route("/v1/messages/count_tokens", "Count a conversation's tokens", "count-", CountTokensRequest, count_tokens),
-    Route("/tokenize", "Turn a text or a conversation into tokens", "tokenize-", TokenizeRequest, tokenize),
-    Route("/detokenize", "Turn tokens into text", "detokenize-", DetokenizeRequest, detokenize),
-)
 _EXPOSED_HEADERS = ("retry-after", "x-request-id", "x-twostroke-acceptance", "x-twostroke-ignored")
 
 
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
 def create_app(model: ServedModel, dispatcher: Dispatcher) -> ASGIApp:
-    # Bodies are parsed off the event loop, so FastAPI sees none of them, and the specification is our own.
+    endpoints = [*_post_endpoints(model, dispatcher), *_get_endpoints(model, dispatcher)]
+    description = cache(lambda: describe(endpoints, model.name))
+
+    async def openapi(request: Request) -> Response:
+        return JSONResponse(await asyncio.to_thread(description))
+
     api = FastAPI(openapi_url=None, redirect_slashes=False)
-    intake = Intake(model, dispatcher)
-    for route in POST_ROUTES:
-        api.add_route(route.path, functools.partial(intake.handle, route), methods=["POST"])
-    _add_get_routes(api, model, dispatcher)
+    api.add_route("/openapi.json", openapi)
+    for endpoint in endpoints:
+        api.add_route(endpoint.path, endpoint.handle, [endpoint.method])
     for kind in (HTTPException, DispatchError, Exception):
         api.add_exception_handler(kind, _on_error)
 
@@ -57,22 +81,46 @@ def create_app(model: ServedModel, dispatcher: Dispatcher) -> ASGIApp:
     return app
 
 
-def _add_get_routes(api: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
-    card: Json = {"id": model.name, "object": "model", "created": model.created, "owned_by": "twostroke"}
-    card["max_model_len"] = model.context
-    specification = functools.cache(lambda: openapi.describe(POST_ROUTES, model.name))
+def _post_endpoints(model: ServedModel, dispatcher: Dispatcher) -> list[Endpoint]:
+    chat, handler = ChatFormat(model), PostHandler(model, dispatcher)
+
+    def post(
+        path: str, summary: str, route: GenerationRoute | TokenizerRoute, response: type, event: Any = None
+    ) -> Endpoint:
+        return Endpoint(path, summary, partial(handler.handle, route), response, schema=route.schema, event=event)
+
+    chats = GenerationRoute("chatcmpl-", ChatRequest, partial(prepare_chat, chat), ChatWriter)
+    completions = GenerationRoute("cmpl-", CompletionRequest, partial(prepare_completion, model), CompletionWriter)
+    messages = GenerationRoute("msg_", MessagesRequest, partial(prepare_messages, chat), MessagesWriter)
+    counts = TokenizerRoute("count-", CountTokensRequest, partial(count_tokens, chat))
+    tokens = TokenizerRoute("tokenize-", TokenizeRequest, partial(tokenize, chat))
+    texts = TokenizerRoute("detokenize-", DetokenizeRequest, partial(detokenize, model))
+    return [
+        post("/v1/chat/completions", "Answer a conversation", chats, ChatCompletion, ChatCompletionChunk | ErrorBody),
+        post("/v1/completions", "Continue a text", completions, Completion, CompletionChunk | ErrorBody),
+        post("/v1/messages", "Answer a conversation, in Anthropic's format", messages, AnthropicMessage, MessageEvent),
+        post("/v1/messages/count_tokens", "Count a conversation's tokens", counts, TokenCount),
+        post("/tokenize", "Turn a text or a conversation into tokens", tokens, TokenizeResponse),
+        post("/detokenize", "Turn tokens into text", texts, DetokenizeResponse),
+    ]
+
+
+def _get_endpoints(model: ServedModel, dispatcher: Dispatcher) -> list[Endpoint]:
+    card = model_card(model)
 
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse(ModelList(object="list", data=[card]))
 
     async def one_model(request: Request) -> Response:
-        model.check_name(request.path_params["name"])
+        if not (name := request.path_params["model"]):
+            return await models(request)
+        model.check_name(name)
         return JSONResponse(card)
 
     async def health(request: Request) -> Response:
         if not dispatcher.healthy:
             raise DispatchError(503, "unavailable", "a role has no worker, or the server is shutting down")
-        return JSONResponse({"status": "ok"})
+        return JSONResponse(Health(status="ok"))
 
     async def cluster(request: Request) -> Response:
         return JSONResponse(dispatcher.cluster())
@@ -83,17 +131,14 @@ def _add_get_routes(api: FastAPI, model: ServedModel, dispatcher: Dispatcher) ->
     async def page(request: Request) -> Response:
         return page_response()
 
-    async def describe(request: Request) -> Response:
-        return JSONResponse(await asyncio.to_thread(specification))
-
-    api.add_route("/v1/models", models)
-    api.add_route("/v1/models/", models)
-    api.add_route("/v1/models/{name:path}", one_model)
-    api.add_route("/health", health)
-    api.add_route("/cluster", cluster)
-    api.add_route("/metrics", metrics)
-    api.add_route("/", page)
-    api.add_route("/openapi.json", describe)
+    return [
+        Endpoint("/v1/models", "List the served model", models, ModelList, [401]),
+        Endpoint("/v1/models/{model:path}", "Describe the served model", one_model, ModelCard, [401, 404]),
+        Endpoint("/health", "Whether a request would be served", health, Health, [503]),
+        Endpoint("/cluster", "The workers and their load", cluster, ClusterOverview, [401]),
+        Endpoint("/metrics", "Prometheus metrics", metrics, "text/plain", [401]),
+        Endpoint("/", "A page to chat and to watch the cluster", page, "text/html", [401]),
+    ]
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -27,7 +27,7 @@ _IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so th
 _FLUSH_SECONDS = 2  # after the drain, for clients to take the rest of their answers
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals start a drain, during which the server must keep answering."""
@@ -48,7 +48,7 @@ async def _serve(settings: Settings, model: ServedModel, listener: socket.socket
     dispatcher = Dispatcher(settings)
     await dispatcher.start()
     try:
-        server = _Server(_config(settings, model, dispatcher))
+        server = _DrainingServer(_config(settings, model, dispatcher))
         gc.freeze()  # or each full collection would walk every module, and stall the streams
         serving = asyncio.create_task(server.serve([listener]))
         serving.add_done_callback(lambda _: stopping.set())

@@ -1,1 +1,1 @@
-"""The HTTP API: from a request body to tokenized requests, and from their text back to a response."""
+"""The HTTP API. `handler.py` shows the way of a request: parse, prepare, submit, respond."""

@@ -1,17 +1,71 @@
-"""Reads a request's JSON body, within the limits, into a pydantic model."""
+"""The parse step: from a request's bytes, within the limits, to a validated body."""
 
 import asyncio
+import difflib
 import json
+import re
 from typing import Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from twostroke.router.api import limits
 from twostroke.router.api.errors import ApiError, invalid
 
-Body = TypeVar("Body", bound=BaseModel)
+# Other servers act on these, so ignoring one would give a wrong answer.
+_NEUTRAL_WHEN_EMPTY = (
+    "allowed_token_ids", "audio", "bad_words", "chat_template", "container", "documents", "dry_multiplier",
+    "early_stopping", "echo", "functions", "grammar", "guided_grammar", "guided_whitespace_pattern", "json_schema",
+    "logits_processors", "logprobs", "lora_path", "mcp_servers", "mirostat", "moderation", "no_repeat_ngram_size",
+    "prompt_embeds", "regex", "return_tokens_as_token_ids", "structural_tag", "suffix", "tools", "top_a",
+    "top_logprobs", "truncate_prompt_tokens", "use_beam_search", "web_search_options", "xtc_probability",
+)  # fmt: skip
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_NEUTRAL_WHEN_EMPTY, (False, "", [], {})),
+    **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
+    "function_call": ("none", "auto"),
+    "include_reasoning": (True,),
+    "modalities": (["text"], []),
+    "prompt_logprobs": (),
+    "tool_choice": ("none", "auto"),
+}
+
+# Hints and labels, which don't change an answer.
+_HARMLESS = (
+    "cache_control", "cache_prompt", "metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options",
+    "prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "store", "user", "verbosity",
+)  # fmt: skip
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in at_most(limits.FIELDS, value).items() if item is not None}
+
+
+class RequestBody(Schema):
+    model: str | None = None
+
+
+Body = TypeVar("Body", bound=RequestBody)
+
+
+def at_most(most: int, value: Any) -> Any:
+    """pydantic would first check every entry of an object, and make an error of each."""
+    if isinstance(value, dict) and len(value) > most:
+        raise ValueError(f"at most {most} entries are allowed")
+    return value
+
+
+def whole_number(value: Any) -> Any:
+    """JSON doesn't tell 5 from 5.0, so both are integers."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -20,23 +74,33 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
         "application/json"
     ):
         raise ApiError("a browser must send Content-Type: application/json", status=415, code="unsupported_media_type")
-    too_large = ApiError(f"the body is larger than the limit of {max_bytes:,} bytes", status=413, code="body_too_large")
     if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+        raise _too_large(max_bytes)
     body = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS) as timeout:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > max_bytes:
-                    raise too_large
+                    raise _too_large(max_bytes)
                 timeout.reschedule(asyncio.get_running_loop().time() + limits.BODY_SECONDS)
     except (TimeoutError, ClientDisconnect):
         raise ApiError("the body did not arrive in full", status=408, code="request_timeout") from None
     return bytes(body)
 
 
-def parse_body(body: bytes) -> dict[str, Any]:
+def _too_large(max_bytes: int) -> ApiError:
+    return ApiError(f"the body is larger than the limit of {max_bytes:,} bytes", status=413, code="body_too_large")
+
+
+def parse_body(schema: type[Body], data: bytes) -> tuple[Body, list[str]]:
+    """Return the body, and the names of the unknown fields that were ignored."""
+    fields = _parse_json(data)
+    ignored = _check_other_fields(schema, fields)
+    return validate(schema, fields), ignored
+
+
+def _parse_json(body: bytes) -> dict[str, Any]:
     # Parsing holds the interpreter's lock, and so stalls every stream: bound its cost first.
     if sum(body.count(mark) for mark in (b",", b"[", b"{")) > limits.JSON_VALUES:
         raise ApiError(f"the body has more than {limits.JSON_VALUES:,} JSON values", status=413, code="body_too_large")
@@ -62,6 +126,26 @@ def is_too_deep(value: Any) -> bool:
             return False
         level = [item for container in containers for item in container]
     return True
+
+
+def _check_other_fields(schema: type[BaseModel], body: dict[str, Any]) -> list[str]:
+    """Refuse what is unsupported or looks like a typing mistake, and return the names of the unknown rest."""
+    known = schema.model_fields
+    others = [name for name, value in body.items() if name not in known and name not in _HARMLESS and value is not None]
+    if len(others) > limits.UNKNOWN_FIELDS:
+        raise ApiError(f"the body has more than {limits.UNKNOWN_FIELDS} unknown fields", code="unknown_parameter")
+    unknown = []
+    for name in others:
+        if name in _NEUTRAL_VALUES:
+            if body[name] not in _NEUTRAL_VALUES[name]:
+                raise invalid(name, "not supported on this route; leave it out", "unsupported_parameter")
+            continue
+        plain = re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII)  # it goes into a header and a log
+        meant = difflib.get_close_matches(plain.lower(), known, n=1, cutoff=0.83)
+        if meant and meant[0] not in body:
+            raise invalid(name, f"unknown parameter; did you mean {meant[0]}?", "unknown_parameter")
+        unknown.append(plain)
+    return unknown
 
 
 def validate(schema: type[Body], value: dict[str, Any]) -> Body:

@@ -1,8 +1,9 @@
 """Refusals, in the shapes that OpenAI's and Anthropic's clients read."""
 
-from typing import Any
+from typing import Literal, NotRequired
 
 from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from twostroke.router.core.stream import DispatchError
 
@@ -13,6 +14,18 @@ _TYPES = {
     429: "rate_limit_error",
 }
 _MESSAGE_LENGTH = 1000
+
+
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(TypedDict):
+    type: NotRequired[Literal["error"]]  # on Anthropic's routes
+    error: ErrorDetails
 
 
 class ApiError(DispatchError):
@@ -27,13 +40,14 @@ def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(f"{param}: {problem}", param, code=code)
 
 
-def error_body(error: DispatchError, path: str) -> dict[str, Any]:
+def error_body(error: DispatchError, path: str) -> ErrorBody:
     anthropic = path.startswith("/v1/messages")
     if error.status < 500:
         kind = _TYPES.get(error.status, "invalid_request_error")
     else:
         kind = "api_error" if anthropic else "server_error"
-    details = {"message": error.message, "type": kind, "param": getattr(error, "param", None), "code": error.code}
+    param = getattr(error, "param", None)
+    details: ErrorDetails = {"message": error.message, "type": kind, "param": param, "code": error.code}
     return {"type": "error", "error": details} if anthropic else {"error": details}
 
 

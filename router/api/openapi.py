@@ -1,186 +1,19 @@
-"""GET /openapi.json. Request bodies come from their pydantic models, and responses from the types here."""
+"""GET /openapi.json: FastAPI generates it from the types that requests are parsed into and responses are built of."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NotRequired
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from fastapi.openapi.constants import REF_TEMPLATE
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+from starlette.requests import Request
+from starlette.responses import Response
 
-from twostroke.router.api.answer import Json
-from twostroke.router.api.intake import Route
+from twostroke.router.api.body import RequestBody
+from twostroke.router.api.errors import ErrorBody
 
-
-class ErrorDetails(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(TypedDict):
-    error: ErrorDetails
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int]
-    completion_tokens_details: dict[Literal["accepted_prediction_tokens", "rejected_prediction_tokens"], int]
-
-
-class Choice(TypedDict):
-    index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
-    stop_reason: str | int | None
-    token_ids: NotRequired[list[int]]
-    prompt_token_ids: NotRequired[list[int]]
-
-
-class TextLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class TextChoice(Choice):
-    text: str
-    logprobs: TextLogprobs | None
-
-
-class TokenLogprob(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[int]
-    top_logprobs: NotRequired[list["TokenLogprob"]]
-
-
-class ChatLogprobs(TypedDict):
-    content: list[TokenLogprob]
-
-
-class MadeCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: dict[Literal["name", "arguments"], str]
-
-
-class AssistantMessage(TypedDict):
-    role: Literal["assistant"]
-    content: str | None
-    reasoning: NotRequired[str]
-    reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[MadeCall]]
-
-
-class ChatChoice(Choice):
-    message: AssistantMessage
-    logprobs: ChatLogprobs | None
-
-
-class Envelope(TypedDict):
-    id: str
-    created: int
-    model: str
-    usage: Usage
-
-
-class Completion(Envelope):
-    object: Literal["text_completion"]
-    choices: list[TextChoice]
-
-
-class ChatCompletion(Envelope):
-    object: Literal["chat.completion"]
-    choices: list[ChatChoice]
-
-
-class ContentBlock(TypedDict):
-    type: Literal["text", "thinking", "tool_use"]
-    text: NotRequired[str]
-    thinking: NotRequired[str]
-    id: NotRequired[str]
-    name: NotRequired[str]
-    input: NotRequired[Json]
-
-
-class AnthropicMessage(TypedDict):
-    id: str
-    type: Literal["message"]
-    role: Literal["assistant"]
-    model: str
-    content: list[ContentBlock]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
-    stop_sequence: str | None
-    usage: dict[Literal["input_tokens", "output_tokens"], int]
-
-
-class TokenCount(TypedDict):
-    input_tokens: int
-
-
-class Tokenized(TypedDict):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Detokenized(TypedDict):
-    prompt: str
-
-
-class ModelCard(TypedDict):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    max_model_len: int
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelCard]
-
-
-class Health(TypedDict):
-    status: Literal["ok"]
-
-
-class Worker(TypedDict):
-    id: str
-    role: Literal["prefill", "decode", "detokenizer"]
-    pid: int
-    host: str
-    state: str
-    requests: int
-    kv_pages_used: int
-    prompt_tokens_computed: NotRequired[int]
-
-
-class Cluster(TypedDict):
-    acceptance: Literal["real", "synthetic"]
-    workers: list[Worker]
-
-
-_REPLIES: dict[str, Any] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": Completion,
-    "/v1/messages": AnthropicMessage,
-    "/v1/messages/count_tokens": TokenCount,
-    "/tokenize": Tokenized,
-    "/detokenize": Detokenized,
-}
-_GETS: dict[str, tuple[str, Any, tuple[int, ...]]] = {
-    "/v1/models": ("List the served model", ModelList, (401,)),
-    "/v1/models/{model}": ("Describe the served model", ModelCard, (401, 404)),
-    "/health": ("Whether a request would be served", Health, (503,)),
-    "/cluster": ("The workers and their load", Cluster, (401,)),
-    "/metrics": ("Prometheus metrics", "text/plain", (401,)),
-    "/": ("A page to chat and to watch the cluster", "text/html", (401,)),
-}
-_EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 _FAILURES = {
     400: "The request is invalid, or can never fit",
     401: "The API key is missing or wrong",
@@ -194,38 +27,63 @@ _FAILURES = {
 }
 
 
-def describe(routes: Sequence[Route], model_name: str) -> Json:
-    replies = [*_REPLIES.values(), *(reply for _, reply, _ in _GETS.values() if not isinstance(reply, str))]
-    types = [Error, *replies, *(route.body for route in routes)]
-    references, definitions = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in types], ref_template="#/components/schemas/{model}"
-    )
+@dataclass(frozen=True)
+class Endpoint:
+    path: str
+    summary: str
+    handle: Callable[[Request], Awaitable[Response]]
+    response: Any  # the type of a JSON body, or the media type of a text
+    failures: Sequence[int] = tuple(_FAILURES)
+    schema: type[RequestBody] | None = None  # of a POST's body
+    event: Any = None  # the type of the JSON in a stream's events
 
-    def content(kind: Any) -> Json:
-        if isinstance(kind, str):
-            return {kind: {"schema": {"type": "string"}}}
-        return {"application/json": {"schema": references[kind, "validation"]}}
+    @property
+    def method(self) -> str:
+        return "GET" if self.schema is None else "POST"
 
-    def operation(summary: str, success: Json, failures: Sequence[int]) -> Json:
-        responses = {str(status): {"description": _FAILURES[status], "content": content(Error)} for status in failures}
-        return {"summary": summary, "responses": {"200": {"description": "Success", "content": success}} | responses}
 
-    paths: Json = {}
-    for route in routes:
-        definitions["$defs"][route.body.__name__]["properties"]["model"] = {"enum": [model_name, None]}
-        events = {"text/event-stream": {"schema": _EVENT}} if "stream" in route.body.model_fields else {}
-        post = operation(route.summary, content(_REPLIES[route.path]) | events, list(_FAILURES))
-        paths[route.path] = {"post": post | {"requestBody": {"required": True, "content": content(route.body)}}}
-    for path, (summary, reply, failures) in _GETS.items():
-        paths[path] = {"get": operation(summary, content(reply), failures)}
+def describe(endpoints: Sequence[Endpoint], model_name: str) -> dict[str, Any]:
+    description = get_openapi(title="twostroke", version="1", routes=[_api_route(endpoint) for endpoint in endpoints])
+    paths, schemas = description["paths"], description["components"]["schemas"]
+    for endpoint in endpoints:
+        if endpoint.schema is None:
+            continue
+        schemas[endpoint.schema.__name__]["properties"]["model"] = {"enum": [model_name, None]}
+        responses = paths[endpoint.path]["post"]["responses"]
+        del responses["422"]  # FastAPI's answer to an invalid body, for which ours is a 400
+        if endpoint.event is not None:  # FastAPI knows no route that streams only on request
+            payload = TypeAdapter(endpoint.event).json_schema(ref_template=REF_TEMPLATE, mode="serialization")
+            schemas |= payload.pop("$defs") | schemas
+            data = {"type": "string", "contentSchema": payload}
+            event = {"type": "object", "properties": {"event": {"type": "string"}, "data": data}}
+            responses["200"]["content"]["text/event-stream"] = {"schema": event}
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
     model = {"name": "model", "in": "path", "required": True, "schema": {"enum": [model_name]}}
     paths["/v1/models/{model}"]["parameters"] = [model]
-    paths["/health"]["get"]["security"] = []
-    keys = {"bearer": {"type": "http", "scheme": "bearer"}}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "twostroke", "version": "1"},
-        "paths": paths,
-        "components": {"schemas": definitions["$defs"], "securitySchemes": keys},
-        "security": [{}, {"bearer": []}],
-    }
+    description["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+    return description | {"security": [{}, {"bearer": []}]}
+
+
+def _api_route(endpoint: Endpoint) -> APIRoute:
+    """A route that is only described. If it were served, FastAPI would parse its bodies on the event loop."""
+
+    def get() -> None: ...
+
+    def post(body: Any) -> None: ...
+
+    post.__annotations__["body"] = endpoint.schema
+    success: dict[str, Any] = {"model": endpoint.response}
+    if isinstance(endpoint.response, str):
+        success = {"content": {endpoint.response: {"schema": {"type": "string"}}}}
+    responses: dict[int | str, dict[str, Any]] = {200: {"description": "Success"} | success}
+    for status in endpoint.failures:
+        responses[status] = {"description": _FAILURES[status], "model": ErrorBody}
+    return APIRoute(
+        endpoint.path,
+        get if endpoint.schema is None else post,
+        methods=[endpoint.method],
+        summary=endpoint.summary,
+        response_class=Response,  # it has no media type, so that each response names its own
+        responses=responses,
+        openapi_extra=None if 401 in endpoint.failures else {"security": []},
+    )

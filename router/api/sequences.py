@@ -1,4 +1,4 @@
-"""Makes the sequences that the cluster generates from one request's fields and the model's defaults."""
+"""The end of the prepare step: the sequences to generate, from a request's fields and the model's defaults."""
 
 import dataclasses
 import secrets
@@ -10,7 +10,7 @@ from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.api import limits
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.grammar import Constraint
-from twostroke.router.api.openai.schemas import GenerationRequest
+from twostroke.router.api.protocol import GenerationRequest
 from twostroke.router.api.served_model import ServedModel, too_long
 from twostroke.router.core.stream import SequenceRequest
 
@@ -32,6 +32,16 @@ class Prompts:
     thinking: bool | None = None
     continues_prompt: bool = True
     needs_special_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request that is ready to be submitted. A route adds what its response needs."""
+
+    id: str
+    body: GenerationRequest
+    sequences: list[SequenceRequest]
+    grammar: Constraint | None
 
 
 def make_sequences(
@@ -82,15 +92,15 @@ def _max_tokens(
     wanted = body.max_completion_tokens or prompts.max_tokens
     if prompt_length == 0:
         raise invalid(prompts.param, "the prompt is empty")
-    if prompt_length + (wanted != 0) > model.context:
-        raise too_long(prompts.param, prompt_length, model.context)
+    if prompt_length + (wanted != 0) > model.max_model_len:
+        raise too_long(prompts.param, prompt_length, model.max_model_len)
     if wanted is None:
         wanted = max(model.defaults.max_completion_tokens or prompts.default_max_tokens, body.min_tokens or 0)
         if kv_limit is not None:
             wanted = max(min(wanted, kv_limit - prompt_length), 1)
     elif (body.min_tokens or 0) > wanted:
         raise invalid("min_tokens", f"must be at most max_tokens ({wanted})")
-    return min(wanted, model.context - prompt_length)
+    return min(wanted, model.max_model_len - prompt_length)
 
 
 def _sampling_params(body: GenerationRequest, prompts: Prompts, model: ServedModel) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""What the API knows of the model: its name, limits, defaults, tokenizer and chat format."""
+"""What the API knows of the model: its name, limits, defaults and tokenizer."""
 
 import time
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import Any
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.router.api import limits
 from twostroke.router.api.body import validate
-from twostroke.router.api.chat.conversation import ChatFormat
 from twostroke.router.api.errors import ApiError, invalid
-from twostroke.router.api.openai.schemas import GenerationRequest
+from twostroke.router.api.protocol import GenerationRequest
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
 from twostroke.text.tokenizer import load_spec
 
@@ -26,12 +26,13 @@ class ServedModel:
         self.settings = settings
         self.name = settings.model_name
         self.created = int(time.time())
-        self.context = checkpoint.max_model_len(settings.max_model_len)
+        self.max_model_len = checkpoint.max_model_len(settings.max_model_len)
+        self.max_tokenize_len = max(self.max_model_len, limits.TOKENIZE_TOKENS)
         self.vocab_size = checkpoint.vocab_size
         self.defaults = _defaults(checkpoint)
         self.tokenizer = spec.build()
         self.vocabulary = TokenBytes(self.tokenizer)
-        self.chat = ChatFormat(spec, settings)
+        self.chat_templates, self.special_tokens = spec.chat_templates, spec.special_tokens
         # Some chat models name the token that ends a turn only in their tokenizer's config.
         tokenizer_eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
         eos = dict.fromkeys([*checkpoint.eos_token_ids, tokenizer_eos])
@@ -49,7 +50,7 @@ class ServedModel:
 
     def encode(self, text: str, param: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
         """Tokenize. Of a text that is far over `limit` tokens (the context), only the start is ever looked at."""
-        limit = limit or self.context
+        limit = limit or self.max_model_len
         length = limit * _FIRST_CHARACTERS_A_TOKEN
         while True:
             # The batch call is the one that lets go of the interpreter's lock.

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
@@ -15,7 +14,7 @@ from twostroke.cluster.settings import Settings
 from twostroke.router.core.coordinator import Coordinator
 from twostroke.router.core.exchange import Exchange
 from twostroke.router.core.metrics import Metrics
-from twostroke.router.core.overview import by_name, overview
+from twostroke.router.core.overview import ClusterOverview, by_name, overview
 from twostroke.router.core.stream import DispatchError, SequenceRequest, Stream
 
 log = logging.getLogger(__name__)
@@ -93,7 +92,7 @@ class Dispatcher:
             await asyncio.sleep(0.02)
         self._fail_all()
 
-    def cluster(self) -> dict[str, Any]:
+    def cluster(self) -> ClusterOverview:
         return overview(self._settings, self._coordinator, self._metrics.totals)
 
     def metrics(self) -> bytes:

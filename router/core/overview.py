@@ -2,13 +2,55 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import Literal, NotRequired
 
+from typing_extensions import TypedDict
+
+from twostroke.cluster.messages import Role
 from twostroke.cluster.settings import Settings
 from twostroke.router.core.coordinator import Coordinator
 from twostroke.router.core.membership import Member, Membership
 
-DRAFT_DETAILS = ("kind", "checkpoint", "stored_precision", "running_precision")
+
+class DraftOverview(TypedDict):
+    kind: str
+    checkpoint: str | None
+    stored_precision: str | None
+    running_precision: str | None
+
+
+class MemberOverview(TypedDict):
+    id: str
+    role: Role
+    pid: int
+    host: str
+    state: Literal["ready", "leaving"]
+    requests: int
+    kv_pages_used: int
+    busy_seconds: int
+    # Of prefill and decode workers
+    waiting: NotRequired[int]
+    kv_pages_cached: NotRequired[int]
+    kv_pages_total: NotRequired[int]
+    prompt_tokens_computed: NotRequired[int]
+    # Of decode workers
+    draft_length: NotRequired[float]
+    acceptance_length: NotRequired[float | None]
+    golden_acceptance_length: NotRequired[float | None]
+    acceptance_drift: NotRequired[bool]
+
+
+class ClusterOverview(TypedDict):
+    model: str
+    acceptance: Literal["real", "synthetic"]
+    precision: str | None
+    draft: DraftOverview | None
+    requests: int
+    waiting: int
+    generation_tokens: int
+    acceptance_length: float | None
+    golden_acceptance_length: float | None
+    workers: list[MemberOverview]
 
 
 def by_name(membership: Membership) -> dict[str, Member]:
@@ -20,7 +62,7 @@ def by_name(membership: Membership) -> dict[str, Member]:
     return dict(sorted(named.items(), key=lambda item: (order.index(item[1].role), item[0])))
 
 
-def overview(settings: Settings, coordinator: Coordinator, totals: Mapping[str, int]) -> dict[str, Any]:
+def overview(settings: Settings, coordinator: Coordinator, totals: Mapping[str, int]) -> ClusterOverview:
     decoders = [member for member in coordinator.membership.members.values() if member.role == "decode"]
     details = decoders[0].join.details if decoders else {}
     golden = [length for member in decoders if (length := member.stats.gauges.get("golden_al"))]
@@ -28,7 +70,7 @@ def overview(settings: Settings, coordinator: Coordinator, totals: Mapping[str, 
         "model": settings.model_name,
         "acceptance": "synthetic" if settings.synthetic else "real",
         "precision": details.get("precision"),
-        "draft": {key: details.get(f"draft_{key}") for key in DRAFT_DETAILS} if "draft_kind" in details else None,
+        "draft": _draft(details) if "draft_kind" in details else None,
         "requests": len(coordinator.journal),
         "waiting": len(coordinator.queued),
         "generation_tokens": totals["delivered_tokens"],
@@ -38,9 +80,18 @@ def overview(settings: Settings, coordinator: Coordinator, totals: Mapping[str, 
     }
 
 
-def _worker(name: str, member: Member) -> dict[str, Any]:
+def _draft(details: Mapping[str, str]) -> DraftOverview:
+    return {
+        "kind": details["draft_kind"],
+        "checkpoint": details.get("draft_checkpoint"),
+        "stored_precision": details.get("draft_stored_precision"),
+        "running_precision": details.get("draft_running_precision"),
+    }
+
+
+def _worker(name: str, member: Member) -> MemberOverview:
     gauges = member.stats.gauges
-    worker = {
+    worker: MemberOverview = {
         "id": name,
         "role": member.role,
         "pid": member.join.pid,

@@ -138,6 +138,11 @@ def test_neutral_and_unknown_fields(scripted):
     assert (reply.status, reply.headers["x-twostroke-ignored"]) == (200, "front_end??Set-Cookie???")
 
 
+def test_a_trailing_slash_and_head_are_answered(scripted):
+    assert send(scripted.url, "/v1/models/").json == send(scripted.url, "/v1/models").json
+    assert send(scripted.url, "/health", method="HEAD").status == 200
+
+
 def test_unknown_routes(scripted):
     assert send(scripted.url, "/v1/embeddings", {}).json["error"]["message"] == "Not Found: POST /v1/embeddings"
     reply = send(scripted.url, CHAT)

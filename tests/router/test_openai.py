@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.clusters import wait_for
 from tests.support.plain_http import connect, send
+from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.text.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -143,8 +144,6 @@ def test_special_token_as_stop_string(complete):
 
 
 def test_null_fields(cluster):
-    from twostroke.router.api.openai.schemas import ChatRequest
-
     body = {"messages": HI, "seed": 1, "stop_token_ids": list(range(3, 60)), "return_token_ids": True}
     nulls = dict.fromkeys([*ChatRequest.model_fields, "audio", "functions", "user"])
     nulls["messages"] = [HI[0] | {"name": None, "tool_calls": None}]

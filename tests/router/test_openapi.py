@@ -1,4 +1,4 @@
-"""schemathesis against a real cluster. `make fuzz-api` runs the long form."""
+"""/openapi.json against real exchanges, and schemathesis against a real cluster. `make fuzz-api` runs the long form."""
 
 import json
 import subprocess
@@ -7,27 +7,92 @@ import sys
 import jsonschema
 import pytest
 
+from tests.support.plain_http import send
+from twostroke.router.core.stream import DispatchError
+
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"name": "ping", "input_schema": {"type": "object", "additionalProperties": False}}
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+EXTRAS = {"return_token_ids": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
+def closed(schema):
+    """JSON Schema allows an object any field that it doesn't list. This allows none."""
+    if isinstance(schema, list):
+        return [closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    strict = {"additionalProperties": False} if "properties" in schema else {}
+    return {key: closed(value) for key, value in schema.items()} | strict
+
+
+def check_exchange(url, path, body=None, template=None):
+    """Send a request, and check it and its response against the specification."""
+    specification = send(url, "/openapi.json").json
+    components = {"components": specification["components"]}
+    operation = specification["paths"][template or path]["get" if body is None else "post"]
+    reply = send(url, path, body)
+    if body is not None and reply.status == 200:
+        jsonschema.validate(body, operation["requestBody"]["content"]["application/json"]["schema"] | components)
+    media_type = reply.headers.get_content_type()
+    schema = operation["responses"][str(reply.status)]["content"][media_type]["schema"]
+    if media_type == "text/event-stream":
+        schema = schema["properties"]["data"]["contentSchema"]
+        values = [json.loads(event) for event in reply.events if event != "[DONE]"]
+    else:
+        values = [reply.json if media_type == "application/json" else reply.text]
+    assert values
+    validator = jsonschema.Draft202012Validator(closed(schema | components))
+    for value in values:
+        validator.validate(value)
+    return reply
+
+
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        ("/v1/completions", {"prompt": "天", "echo": True, "logprobs": 2, "return_token_ids": True}),
-        ("/v1/chat/completions", {"messages": HI, "max_tokens": 4, "logprobs": True, "top_logprobs": 2}),
-        ("/v1/chat/completions", {"messages": HI, "tools": [{"function": {"name": "a"}}], "tool_choice": "required"}),
-        ("/v1/messages", {"messages": HI, "max_tokens": 50, "tools": [TOOL], "tool_choice": {"type": "any"}}),
-        ("/tokenize", {"prompt": "a", "return_token_strs": True}),
+        (TEXT, {"prompt": "a"}),
+        (TEXT, {"prompt": "天", "echo": True, "logprobs": 2} | EXTRAS),
+        (CHAT, {"messages": HI, "max_tokens": 9, "stream_options": {"include_usage": True}}),
+        (CHAT, {"messages": HI, "max_tokens": 4, "logprobs": True, "top_logprobs": 2, "return_draft_characters": True}),
+        (CHAT, {"messages": HI, "tools": [{"function": {"name": "a"}}], "tool_choice": "required"} | EXTRAS),
+        (MESSAGES, {"messages": HI, "max_tokens": 50, "tools": [TOOL], "tool_choice": {"type": "any"}}),
     ],
 )
-def test_the_specification_describes_real_exchanges(cluster, path, body):
-    specification = cluster.get("/openapi.json")
-    operation = specification["paths"][path]["post"]
-    for value, part in ((body, operation["requestBody"]), (cluster.post(path, body), operation["responses"]["200"])):
-        schema = part["content"]["application/json"]["schema"]
-        jsonschema.validate(value, schema | {"components": specification["components"]})
+def test_generated_responses_have_only_described_fields(cluster, path, body, stream):
+    assert check_exchange(cluster.url, path, body | {"stream": stream}).status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        *((path, None, 200) for path in ("/v1/models", "/health", "/cluster", "/metrics", "/")),
+        ("/tokenize", {"prompt": "a", "return_token_strs": True}, 200),
+        ("/detokenize", {"tokens": [5]}, 200),
+        ("/v1/messages/count_tokens", {"messages": HI}, 200),
+        (CHAT, {}, 400),
+        (MESSAGES, {}, 400),
+    ],
+)
+def test_other_responses_have_only_described_fields(cluster, path, body, status):
+    assert check_exchange(cluster.url, path, body).status == status
+
+
+@pytest.mark.parametrize(("name", "status"), [("tiny", 200), ("other", 404)])
+def test_a_model_card_has_only_described_fields(cluster, name, status):
+    assert check_exchange(cluster.url, f"/v1/models/{name}", template="/v1/models/{model}").status == status
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_reasoning_and_failures_have_only_described_fields(scripted, path):
+    body = {"messages": HI, "max_tokens": 50}
+    scripted.script = ["<think>Hm.</think>", "Yes"]
+    assert "Hm." in check_exchange(scripted.url, path, body).text
+    scripted.script.append(DispatchError(503, "no_worker", "no decode worker"))
+    streamed = check_exchange(scripted.url, path, body | {"stream": True}).text
+    assert "Hm." in streamed and "no_worker" in streamed
 
 
 def narrowed(specification):

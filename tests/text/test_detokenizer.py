@@ -5,16 +5,13 @@ import sys
 
 import pytest
 
-from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
-from twostroke.cluster.sampling import SamplingParams
-from twostroke.detokenizer.worker import DetokenizerWork
 from twostroke.text.detokenizer import Detokenizer, StopMatcher, TokenBytes
 from twostroke.text.tokenizer import load_tokenizer
 
 EOS = 2
 
 
-class Text:
+class ToyTokenizer:
     def __init__(self, folder):
         self.tokenizer = load_tokenizer(folder)
         self.vocabulary = TokenBytes(self.tokenizer)
@@ -40,8 +37,8 @@ class Text:
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
-def text(request):
-    return Text(request.getfixturevalue(request.param))
+def toy(request):
+    return ToyTokenizer(request.getfixturevalue(request.param))
 
 
 def random_runs(tokens, rng):
@@ -49,22 +46,22 @@ def random_runs(tokens, rng):
     return [tokens[start:end] for start, end in zip([0, *cuts], [*cuts, len(tokens)])]
 
 
-def test_split_characters(text):
-    tokens = text.ids("天気🦜")
-    deltas, _, _ = text.deltas([[token] for token in tokens], prompt="")
-    assert "".join(deltas) == text.tokenizer.decode(tokens) == "天気🦜"
+def test_split_characters(toy):
+    tokens = toy.ids("天気🦜")
+    deltas, _, _ = toy.deltas([[token] for token in tokens], prompt="")
+    assert "".join(deltas) == toy.tokenizer.decode(tokens) == "天気🦜"
     assert "" in deltas and not any("\ufffd" in delta for delta in deltas)
 
 
 def test_leading_space(sentencepiece):
-    text = Text(sentencepiece)
-    we = text.tokenizer.token_to_id("▁We")
-    assert text.deltas([[we]], prompt="It rains.")[0] == [" We"]
-    assert text.deltas([[we], [we]], prompt="")[0] == ["We", " We"]
-    assert text.deltas([[we]], prompt="<s>")[0] == ["We"]
+    toy = ToyTokenizer(sentencepiece)
+    we = toy.tokenizer.token_to_id("▁We")
+    assert toy.deltas([[we]], prompt="It rains.")[0] == [" We"]
+    assert toy.deltas([[we], [we]], prompt="")[0] == ["We", " We"]
+    assert toy.deltas([[we]], prompt="<s>")[0] == ["We"]
 
 
-def test_the_text_is_what_decode_adds_to_the_prompt(text):
+def test_the_text_is_what_decode_adds_to_the_prompt(toy):
     rng = random.Random(0)
     words = [
         "We",
@@ -84,62 +81,62 @@ def test_the_text_is_what_decode_adds_to_the_prompt(text):
     ]
     for _ in range(300):
         prompt = "".join(rng.choices(words, k=rng.randrange(3)))
-        tokens = text.ids("".join(rng.choices(words, k=rng.randrange(1, 12))))
-        whole = text.tokenizer.decode(text.ids(prompt) + tokens)
-        expected = whole.removeprefix(text.tokenizer.decode(text.ids(prompt)))
-        assert "".join(text.deltas(random_runs(tokens, rng), prompt)[0]) == expected
+        tokens = toy.ids("".join(rng.choices(words, k=rng.randrange(1, 12))))
+        whole = toy.tokenizer.decode(toy.ids(prompt) + tokens)
+        expected = whole.removeprefix(toy.tokenizer.decode(toy.ids(prompt)))
+        assert "".join(toy.deltas(random_runs(tokens, rng), prompt)[0]) == expected
 
 
 def test_any_byte_level_tokens_decode_as_the_tokenizer_decodes_them(byte_level):
-    text, rng = Text(byte_level), random.Random(1)
+    toy, rng = ToyTokenizer(byte_level), random.Random(1)
     for skip in (True, False) * 150:
-        tokens = rng.choices(range(text.tokenizer.get_vocab_size() + 3), k=30)
-        deltas, _, _ = text.deltas(random_runs(tokens, rng), skip_special=skip)
-        assert "".join(deltas) == text.tokenizer.decode(tokens, skip_special_tokens=skip)
+        tokens = rng.choices(range(toy.tokenizer.get_vocab_size() + 3), k=30)
+        deltas, _, _ = toy.deltas(random_runs(tokens, rng), skip_special=skip)
+        assert "".join(deltas) == toy.tokenizer.decode(tokens, skip_special_tokens=skip)
 
 
-def test_a_prompt_may_end_inside_a_character(text):
-    *start, end = text.spelled("a天")
-    assert Detokenizer(text.vocabulary, start).feed([end]).text == "天"
+def test_a_prompt_may_end_inside_a_character(toy):
+    *start, end = toy.spelled("a天")
+    assert Detokenizer(toy.vocabulary, start).feed([end]).text == "天"
 
 
-def test_stop_string_across_chunks(text):
-    runs = [text.spelled(piece) for piece in ("ok ", "EN", "D N", "OW!")]
-    assert text.deltas(runs, stop=["END NOW"]) == (["ok ", "", "", ""], 10, "END NOW")
-    assert "".join(text.deltas(runs, stop=["END NOW"], include_stop=True)[0]) == "ok END NOW"
+def test_stop_string_across_chunks(toy):
+    runs = [toy.spelled(piece) for piece in ("ok ", "EN", "D N", "OW!")]
+    assert toy.deltas(runs, stop=["END NOW"]) == (["ok ", "", "", ""], 10, "END NOW")
+    assert "".join(toy.deltas(runs, stop=["END NOW"], include_stop=True)[0]) == "ok END NOW"
 
 
 def test_a_stop_string_may_end_inside_a_token(byte_level):
-    text = Text(byte_level)
-    tokens = text.ids("ok END NOW! more")
-    assert text.deltas([tokens], stop=["END NOW"]) == (["ok "], tokens.index(text.by_bytes[b"OW!"]) + 1, "END NOW")
+    toy = ToyTokenizer(byte_level)
+    tokens = toy.ids("ok END NOW! more")
+    assert toy.deltas([tokens], stop=["END NOW"]) == (["ok "], tokens.index(toy.by_bytes[b"OW!"]) + 1, "END NOW")
 
 
-def test_held_text_is_released_when_it_is_no_stop_string(text):
-    runs = [text.spelled(piece) for piece in ("EN", "D X", "EN")]
-    assert text.deltas(runs, stop=["END NOW"])[0] == ["", "END X", "EN"]
-    assert text.deltas([runs[0], [EOS]], stop=["END NOW"], stop_token_ids=[EOS]) == (["", "EN"], 3, EOS)
+def test_held_text_is_released_when_it_is_no_stop_string(toy):
+    runs = [toy.spelled(piece) for piece in ("EN", "D X", "EN")]
+    assert toy.deltas(runs, stop=["END NOW"])[0] == ["", "END X", "EN"]
+    assert toy.deltas([runs[0], [EOS]], stop=["END NOW"], stop_token_ids=[EOS]) == (["", "EN"], 3, EOS)
 
 
-def test_special_token_as_stop_string(text):
-    special = text.tokenizer.id_to_token(1)
-    run = [*text.spelled("a"), 1, *text.spelled("b")]
-    assert text.deltas([run])[0] == ["ab"]
-    assert text.deltas([run], stop=[special]) == (["a"], 2, special)
-    assert text.deltas([run], stop=[special + "c"]) == (["ab"], 3, None)
-    assert text.deltas([run], stop=["ab"]) == ([""], 3, "ab")
+def test_special_token_as_stop_string(toy):
+    special = toy.tokenizer.id_to_token(1)
+    run = [*toy.spelled("a"), 1, *toy.spelled("b")]
+    assert toy.deltas([run])[0] == ["ab"]
+    assert toy.deltas([run], stop=[special]) == (["a"], 2, special)
+    assert toy.deltas([run], stop=[special + "c"]) == (["ab"], 3, None)
+    assert toy.deltas([run], stop=["ab"]) == ([""], 3, "ab")
 
 
-def test_eos_inside_a_run(text):
-    x, y, z = text.spelled("xyz")
-    assert text.deltas([[x, EOS, y, z]], stop_token_ids=[EOS]) == (["x"], 2, EOS)
+def test_eos_inside_a_run(toy):
+    x, y, z = toy.spelled("xyz")
+    assert toy.deltas([[x, EOS, y, z]], stop_token_ids=[EOS]) == (["x"], 2, EOS)
 
 
-def test_no_stop_before_min_tokens(text):
-    assert text.deltas([text.spelled("a.b.c.")], stop=["."], min_tokens=2) == (["a.b"], 4, ".")
+def test_no_stop_before_min_tokens(toy):
+    assert toy.deltas([toy.spelled("a.b.c.")], stop=["."], min_tokens=2) == (["a.b"], 4, ".")
 
 
-def test_stops_match_a_plain_search_however_the_tokens_are_grouped(text):
+def test_stops_match_a_plain_search_however_the_tokens_are_grouped(toy):
     rng = random.Random(2)
     for _ in range(500):
         output = "".join(rng.choices("ab天", k=rng.randrange(1, 25)))
@@ -148,14 +145,14 @@ def test_stops_match_a_plain_search_however_the_tokens_are_grouped(text):
         expected = output
         if ends:
             expected = min((output[: ends[0]].removesuffix(stop) for stop in stops), key=len)
-        deltas, _, stop = text.deltas(random_runs(text.spelled(output), rng), stop=stops)
+        deltas, _, stop = toy.deltas(random_runs(toy.spelled(output), rng), stop=stops)
         assert ("".join(deltas), stop is not None) == (expected, bool(ends))
 
 
-def test_replaying_the_output_rebuilds_the_state(text):
-    tokens = text.spelled("ok 天気 END END NOW")
+def test_replaying_the_output_rebuilds_the_state(toy):
+    tokens = toy.spelled("ok 天気 END END NOW")
     for cut in range(len(tokens)):
-        first, second = (Detokenizer(text.vocabulary, tokens[:1], stop=["END NOW"]) for _ in range(2))
+        first, second = (Detokenizer(toy.vocabulary, tokens[:1], stop=["END NOW"]) for _ in range(2))
         sent = "".join(first.feed([token]).text for token in tokens[:cut])
         assert second.feed(tokens[:cut]).text == sent
         assert second.feed(tokens[cut:]) == first.feed(tokens[cut:])
@@ -185,36 +182,14 @@ def work_by_thousand(detokenizer, tokens):
     return work, deltas
 
 
-def test_invalid_bytes_keep_flowing_at_linear_cost(text):
-    work, deltas = work_by_thousand(Detokenizer(text.vocabulary), [text.by_bytes[b"\x80"]] * 20_000)
+def test_invalid_bytes_keep_flowing_at_linear_cost(toy):
+    work, deltas = work_by_thousand(Detokenizer(toy.vocabulary), [toy.by_bytes[b"\x80"]] * 20_000)
     assert deltas == ["\ufffd"] * 20_000
     assert work[-1] <= work[0]
 
 
 def test_ten_times_the_tokens_cost_ten_times_the_work(byte_level):
-    text = Text(byte_level)
-    tokens = (text.ids("We END 天気🦜 rains.\n") * 2000)[:20_000]
-    work, _ = work_by_thousand(Detokenizer(text.vocabulary, stop=["END NOW"]), tokens)
+    toy = ToyTokenizer(byte_level)
+    tokens = (toy.ids("We END 天気🦜 rains.\n") * 2000)[:20_000]
+    work, _ = work_by_thousand(Detokenizer(toy.vocabulary, stop=["END NOW"]), tokens)
     assert sum(work) / sum(work[:2]) == pytest.approx(10, rel=0.01)
-
-
-def test_state_lifetime(byte_level):
-    text, pieces = Text(byte_level), []
-
-    class Outbox:
-        def to_router(self, message):
-            if message.request == "long":
-                pieces.append(message.text)
-
-    work, options, params = DetokenizerWork(text.vocabulary, Outbox()), TextOptions(), SamplingParams()
-    long = text.spelled("天気🦜" * 100)
-    work.handle(Open("long", 0, [], [], 0, options, params))
-    for index in range(100_000):
-        work.handle(Open(str(index), 0, [], [], 0, options, params))
-        work.handle(Output(str(index), 0, 0, long[:1], "length") if index % 3 else Cancel(str(index), 0))
-        if index % 100 == 0:
-            position = index // 100
-            work.handle(Output("long", 0, position, [long[position]], "length" if position == 999 else None))
-    assert "".join(pieces) == "天気🦜" * 100
-    assert work.held() == []
-    assert all(not value for value in vars(work).values() if type(value) is dict)

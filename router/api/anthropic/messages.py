@@ -1,92 +1,151 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 import secrets
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from twostroke.cluster.messages import Output
-from twostroke.router.api.answer import Answer, Context, Json, dump
-from twostroke.router.api.anthropic.schemas import CountTokensRequest, MessagesRequest, as_chat_request
-from twostroke.router.api.chat.answer_parser import AnswerParser, Kind, Part
-from twostroke.router.api.chat.conversation import parse_tool_arguments
-from twostroke.router.api.chat.prompt import prepare_chat
-from twostroke.router.api.openai.schemas import TokenizeRequest
-from twostroke.router.api.openai.tokenize import tokenize
-
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "content": ("text_delta", "text"),
-    "arguments": ("input_json_delta", "partial_json"),
-}
+from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest, as_chat_request
+from twostroke.router.api.chat.prompt import ChatFormat, PreparedChat, parse_tool_arguments, prepare_chat
+from twostroke.router.api.chat.reply_parser import PartKind, ReplyParser, ReplyPart
+from twostroke.router.api.errors import ErrorBody, ErrorDetails
+from twostroke.router.api.protocol import JsonObject
+from twostroke.router.api.response import ResponseWriter, dump
+from twostroke.router.api.served_model import ServedModel
 
 
-def count_tokens(context: Context, body: CountTokensRequest) -> Json:
-    chat = as_chat_request(body)
-    shared = {name: getattr(chat, name) for name in TokenizeRequest.model_fields if hasattr(chat, name)}
-    return {"input_tokens": tokenize(context, TokenizeRequest.model_validate(shared))["count"]}
+class TokenCount(TypedDict):
+    input_tokens: int
 
 
-class MessagesAnswer(Answer):
-    def __init__(self, context: Context, body: MessagesRequest) -> None:
-        chat = as_chat_request(body)
-        prompts, form = prepare_chat(chat, context.model)
-        super().__init__(context, chat, prompts)
-        self._parser = AnswerParser(form)
+class MessageUsage(TokenCount):
+    output_tokens: int
+
+
+class ContentBlock(TypedDict):
+    type: Literal["text", "thinking", "tool_use"]
+    text: NotRequired[str]
+    thinking: NotRequired[str]
+    signature: NotRequired[str]
+    id: NotRequired[str]
+    name: NotRequired[str]
+    input: NotRequired[JsonObject]
+
+
+class BlockDelta(TypedDict):
+    type: Literal["text_delta", "thinking_delta", "input_json_delta"]
+    text: NotRequired[str]
+    thinking: NotRequired[str]
+    partial_json: NotRequired[str]
+
+
+class MessageEnding(TypedDict):
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None  # None when a stream starts
+    stop_sequence: str | None
+
+
+class AnthropicMessage(MessageEnding):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ContentBlock]
+    usage: MessageUsage
+
+
+class MessageEvent(TypedDict):
+    type: Literal[
+        "message_start", "message_delta", "message_stop",
+        "content_block_start", "content_block_delta", "content_block_stop",
+        "error",
+    ]  # fmt: skip
+    message: NotRequired[AnthropicMessage]
+    index: NotRequired[int]
+    content_block: NotRequired[ContentBlock]
+    delta: NotRequired[BlockDelta | MessageEnding]
+    usage: NotRequired[MessageUsage]
+    error: NotRequired[ErrorDetails]
+
+
+def count_tokens(chat: ChatFormat, body: CountTokensRequest) -> TokenCount:
+    request = as_chat_request(body)
+    return {"input_tokens": len(chat.tokenize(request.messages, request, add_special_tokens=False))}
+
+
+def prepare_messages(chat: ChatFormat, body: MessagesRequest, request_id: str, kv_limit: int | None) -> PreparedChat:
+    return prepare_chat(chat, as_chat_request(body), request_id, kv_limit)
+
+
+class MessagesWriter(ResponseWriter):
+    def __init__(self, model: ServedModel, request: PreparedChat) -> None:
+        super().__init__(model, request)
+        self._parser = ReplyParser(request.form)
         self._block_index = -1
-        self._open_kind: Kind | None = None
+        self._open_kind: PartKind | None = None
 
     def start(self) -> str:
-        return _event("message_start", message=self._message([], {"stop_reason": None, "stop_sequence": None}))
+        message = self._message([], {"stop_reason": None, "stop_sequence": None})
+        return _event({"type": "message_start", "message": message})
 
     def end(self) -> str:
-        return _event("message_stop")
+        return _event({"type": "message_stop"})
 
-    def failure(self, error: Json) -> str:
-        return _event("error", error=error["error"])
+    def failure(self, error: ErrorBody) -> str:
+        return _event({"type": "error", "error": error["error"]})
 
-    def _events(self, index: int, text: Output) -> str:
+    def _events(self, index: int, output: Output) -> str:
         events = ""
-        for part in self._parser.feed(text.text, last=text.finish is not None):
+        for part in self._parser.feed(output.text, last=output.finish is not None):
             if part.kind not in ("arguments", self._open_kind):
                 events += self._close_block()
                 self._block_index += 1
                 self._open_kind = "arguments" if part.kind == "call" else part.kind
-                empty = part if part.kind == "call" else Part(part.kind, "")
-                events += _event("content_block_start", index=self._block_index, content_block=_block(empty))
+                block = _block(part if part.kind == "call" else ReplyPart(part.kind, ""))
+                events += _event({"type": "content_block_start", "index": self._block_index, "content_block": block})
             if part.kind != "call":
-                kind, field = _DELTAS[part.kind]
-                events += _event("content_block_delta", index=self._block_index, delta={"type": kind, field: part.text})
-        if text.finish:
-            events += self._close_block() + _event("message_delta", delta=self._ending(text), usage=self._usage())
+                events += _event({"type": "content_block_delta", "index": self._block_index, "delta": _delta(part)})
+        if output.finish:
+            events += self._close_block()
+            events += _event({"type": "message_delta", "delta": self._ending(output), "usage": self._usage()})
         return events
 
     def _close_block(self) -> str:
-        return "" if self._open_kind is None else _event("content_block_stop", index=self._block_index)
+        return "" if self._open_kind is None else _event({"type": "content_block_stop", "index": self._block_index})
 
-    def _body(self, results: list[Output]) -> Json:
-        [text] = results
-        blocks: list[Json] = []
-        for part in self._parser.feed(text.text, last=True):
+    def _body(self, results: list[Output]) -> AnthropicMessage:
+        [output] = results
+        blocks: list[ContentBlock] = []
+        for part in self._parser.feed(output.text, last=True):
             if part.kind == "arguments":
                 blocks[-1]["input"] = parse_tool_arguments(part.text)
             else:
                 blocks.append(_block(part))
-        return self._message(blocks, self._ending(text))
+        return self._message(blocks, self._ending(output))
 
-    def _message(self, content: list[Json], ending: Json) -> Json:
-        identity = {"id": self.id, "type": "message", "role": "assistant", "model": self.model.name}
-        return {**identity, "content": content, **ending, "usage": self._usage()}
+    def _message(self, content: list[ContentBlock], ending: MessageEnding) -> AnthropicMessage:
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model.name,
+            "content": content,
+            **ending,
+            "usage": self._usage(),
+        }
 
-    def _ending(self, text: Output) -> Json:
-        if text.finish == "length":
+    def _ending(self, output: Output) -> MessageEnding:
+        if output.finish == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        if text.stop is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": text.stop}
+        if output.stop is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.stop}
         return {"stop_reason": "tool_use" if self._parser.call_count else "end_turn", "stop_sequence": None}
 
-    def _usage(self) -> Json:
+    def _usage(self) -> MessageUsage:
         return {"input_tokens": self.prompt_tokens, "output_tokens": self.completion_tokens}
 
 
-def _block(part: Part) -> Json:
+def _block(part: ReplyPart) -> ContentBlock:
     if part.kind == "call":
         return {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": part.text, "input": {}}
     if part.kind == "reasoning":
@@ -94,5 +153,13 @@ def _block(part: Part) -> Json:
     return {"type": "text", "text": part.text}
 
 
-def _event(name: str, **fields: object) -> str:
-    return f"event: {name}\ndata: {dump({'type': name, **fields})}\n\n"
+def _delta(part: ReplyPart) -> BlockDelta:
+    if part.kind == "content":
+        return {"type": "text_delta", "text": part.text}
+    if part.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": part.text}
+    return {"type": "input_json_delta", "partial_json": part.text}
+
+
+def _event(event: MessageEvent) -> str:
+    return f"event: {event['type']}\ndata: {dump(event)}\n\n"

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from twostroke.router.api.chat.reader import Reader, Reading, discard
+from twostroke.router.api.chat.protocol import Function
+from twostroke.router.api.chat.scanner import Scanner, Scanning, discard
+from twostroke.router.api.grammar import Constraint, json_rule, quote
 
 
-class Calls(Protocol):
+class CallSink(Protocol):
     """Takes the calls that a format reads."""
 
     schemas: dict[str, dict[str, Any]]  # the parameters of each tool on offer, by name
@@ -23,37 +25,37 @@ class Calls(Protocol):
 class ToolFormat:
     name: str
     opener: str  # a call follows this mark
-    read: Callable[[Reader, Calls], Reading[None]]  # from behind the opener to the call's end
+    read: Callable[[Scanner, CallSink], Scanning[None]]  # from behind the opener to the call's end
     write: Callable[[str, dict[str, Any]], str]  # a whole call, for a template that can't
     signs: tuple[str, ...]  # a chat template of this format holds all of these
-    bare: bool = False  # an answer that starts with a JSON object may be a call too
+    bare: bool = False  # a reply that starts with a JSON object may be a call too
 
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _json_string(reader: Reader) -> Reading[str | None]:
-    yield from reader.spaces()
-    if not reader.text.startswith('"'):
+def _json_string(scanner: Scanner) -> Scanning[str | None]:
+    yield from scanner.spaces()
+    if not scanner.text.startswith('"'):
         return None
     pieces: list[str] = []
-    yield from reader.json_value(pieces.append)
+    yield from scanner.json_value(pieces.append)
     try:
         return str(json.loads("".join(pieces), strict=False)).encode(errors="replace").decode()
     except ValueError:
         return None
 
 
-def read_json_call(reader: Reader, calls: Calls) -> Reading[bool]:
+def read_json_call(scanner: Scanner, calls: CallSink) -> Scanning[bool]:
     """Read `{"name": ..., "arguments": ...}`, with its keys in any order. Return whether it was a call."""
-    if not (yield from reader.skips("{")):
+    if not (yield from scanner.skips("{")):
         return False
     begun = has_arguments = False
     early: list[str] = []  # arguments that came before the name
-    while (key := (yield from _json_string(reader))) is not None and (yield from reader.skips(":")):
+    while (key := (yield from _json_string(scanner))) is not None and (yield from scanner.skips(":")):
         if key == "name" and not begun:
-            name = yield from _json_string(reader)
+            name = yield from _json_string(scanner)
             if not name or not calls.begin_call(name):
                 return False
             begun = True
@@ -61,62 +63,78 @@ def read_json_call(reader: Reader, calls: Calls) -> Reading[bool]:
         elif key in ("arguments", "parameters") and not has_arguments:
             has_arguments = True
             sink = calls.add_arguments if begun else early.append
-            if (quoted := (yield from _json_string(reader))) is not None:
+            if (quoted := (yield from _json_string(scanner))) is not None:
                 sink(quoted)
             else:
-                yield from reader.json_value(sink)
+                yield from scanner.json_value(sink)
         else:
-            yield from reader.json_value(discard)
-        if not (yield from reader.skips(",")):
+            yield from scanner.json_value(discard)
+        if not (yield from scanner.skips(",")):
             break
-    if (yield from reader.skips("}")) and begun and not has_arguments:
+    if (yield from scanner.skips("}")) and begun and not has_arguments:
         calls.add_arguments("{}")
     return begun
 
 
-def read_json_calls(reader: Reader, calls: Calls) -> Reading[None]:
+def read_json_calls(scanner: Scanner, calls: CallSink) -> Scanning[None]:
     """Read calls that follow one another, with a comma, a semicolon or only white space between them."""
-    while (yield from read_json_call(reader, calls)):
-        if not (yield from reader.skips(",")):
-            yield from reader.skips(";")
-        reader.record()
+    while (yield from read_json_call(scanner, calls)):
+        if not (yield from scanner.skips(",")):
+            yield from scanner.skips(";")
+        scanner.record()
 
 
-def _read_hermes(reader: Reader, calls: Calls) -> Reading[None]:
-    if (yield from read_json_call(reader, calls)):
-        yield from reader.skips("</tool_call>")
+def calls_constraint(functions: list[Function], single: bool) -> Constraint:
+    """One call as a plain JSON object, or a list of them: every model can write those, whatever its own format.
+
+    A list has an end that a model knows. Calls on lines of their own would go on for ever.
+    """
+    alternatives = []
+    for function in functions:
+        schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
+        # Piece by piece, as the JSON compiler cuts them: the lexer is greedy, and would never leave a longer literal.
+        pieces = ("{", '"name"', ": ", quote(function.name), ", ", '"arguments"', ": ")
+        opening = " ".join(map(quote, pieces))
+        alternatives.append(f'{opening} {json_rule(schema, lenient=not function.strict)} "}}"')
+    calls = "call" if single else '"[" call (", " call)* "]"'
+    return Constraint("tools", f"{calls}\ncall: {' | '.join(alternatives)}")
 
 
-def _read_mistral(reader: Reader, calls: Calls) -> Reading[None]:
-    yield from reader.spaces()
-    if (yield from reader.sees("[")):
-        reader.take(1)
-        while (yield from read_json_call(reader, calls)) and (yield from reader.skips(",")):
+def _read_hermes(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    if (yield from read_json_call(scanner, calls)):
+        yield from scanner.skips("</tool_call>")
+
+
+def _read_mistral(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    yield from scanner.spaces()
+    if (yield from scanner.sees("[")):
+        scanner.take(1)
+        while (yield from read_json_call(scanner, calls)) and (yield from scanner.skips(",")):
             pass
-        yield from reader.skips("]")
+        yield from scanner.skips("]")
         return
-    name, mark = yield from reader.before("[ARGS]", "[CALL_ID]")
+    name, mark = yield from scanner.before("[ARGS]", "[CALL_ID]")
     if mark == "[CALL_ID]":
-        _, mark = yield from reader.before("[ARGS]")
+        _, mark = yield from scanner.before("[ARGS]")
     if mark and calls.begin_call(name.strip()):
-        yield from reader.json_value(calls.add_arguments)
+        yield from scanner.json_value(calls.add_arguments)
 
 
 _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 
 
-def _read_deepseek(reader: Reader, calls: Calls) -> Reading[None]:
-    while (yield from reader.skips(_CALL_BEGIN)):
-        name, mark = yield from reader.before(_SEPARATOR)
-        if name == "function" and not (yield from reader.sees("{")):  # V3 puts the name behind the separator
-            name, mark = yield from reader.before("\n")
-            yield from reader.skips("```json")
+def _read_deepseek(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    while (yield from scanner.skips(_CALL_BEGIN)):
+        name, mark = yield from scanner.before(_SEPARATOR)
+        if name == "function" and not (yield from scanner.sees("{")):  # V3 puts the name behind the separator
+            name, mark = yield from scanner.before("\n")
+            yield from scanner.skips("```json")
         if not mark or not calls.begin_call(name.strip()):
             return
-        yield from reader.json_value(calls.add_arguments)
-        yield from reader.until((_CALL_END,), discard)
-    yield from reader.skips(_CALLS_END)
+        yield from scanner.json_value(calls.add_arguments)
+        yield from scanner.until((_CALL_END,), discard)
+    yield from scanner.skips(_CALLS_END)
 
 
 def _allows_string(schema: Any) -> bool:
@@ -141,42 +159,42 @@ def _tagged_argument(parameters: dict[str, Any], key: str, value: str) -> str:
     return f"{_dump(key)}: {_dump(value)}"
 
 
-def _read_glm(reader: Reader, calls: Calls) -> Reading[None]:
-    name, mark = yield from reader.before("<arg_key>", "</tool_call>")
+def _read_glm(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    name, mark = yield from scanner.before("<arg_key>", "</tool_call>")
     if not mark or not calls.begin_call(name := name.strip()):
         return
     calls.add_arguments("{")
     comma = ""
     while mark == "<arg_key>":
-        key, _ = yield from reader.before("</arg_key>")
-        yield from reader.skips("<arg_value>")
-        value, closed = yield from reader.before("</arg_value>")
+        key, _ = yield from scanner.before("</arg_key>")
+        yield from scanner.skips("<arg_value>")
+        value, closed = yield from scanner.before("</arg_value>")
         if closed:
             calls.add_arguments(comma + _tagged_argument(calls.schemas.get(name, {}), key.strip(), value))
         comma = ", "
-        mark = yield from reader.until(("<arg_key>", "</tool_call>"), discard)
+        mark = yield from scanner.until(("<arg_key>", "</tool_call>"), discard)
     if mark:
         calls.add_arguments("}")
 
 
-def _read_qwen_coder(reader: Reader, calls: Calls) -> Reading[None]:
-    if not (yield from reader.skips("<function=")):
+def _read_qwen_coder(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    if not (yield from scanner.skips("<function=")):
         return
-    name, mark = yield from reader.before(">")
+    name, mark = yield from scanner.before(">")
     if not mark or not calls.begin_call(name := name.strip()):
         return
     calls.add_arguments("{")
     comma = ""
-    while (mark := (yield from reader.until(("<parameter=", "</function>"), discard))) == "<parameter=":
-        key, _ = yield from reader.before(">")
-        value, closed = yield from reader.before("</parameter>")
+    while (mark := (yield from scanner.until(("<parameter=", "</function>"), discard))) == "<parameter=":
+        key, _ = yield from scanner.before(">")
+        value, closed = yield from scanner.before("</parameter>")
         if closed:
             value = value.removeprefix("\n").removesuffix("\n")
             calls.add_arguments(comma + _tagged_argument(calls.schemas.get(name, {}), key.strip(), value))
         comma = ", "
     if mark:
         calls.add_arguments("}")
-    yield from reader.skips("</tool_call>")
+    yield from scanner.skips("</tool_call>")
 
 
 def _bare(value: Any) -> str:

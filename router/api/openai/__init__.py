@@ -1,1 +1,1 @@
-"""OpenAI's API."""
+"""OpenAI's routes, with vLLM's additions."""

@@ -1,94 +1,162 @@
-"""POST /v1/chat/completions."""
+"""The response of POST /v1/chat/completions."""
 
 import secrets
 from json.encoder import encode_basestring_ascii
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from twostroke.cluster.messages import Output
-from twostroke.router.api.answer import Context, Json
-from twostroke.router.api.chat.answer_parser import AnswerParser
-from twostroke.router.api.chat.prompt import prepare_chat
-from twostroke.router.api.openai.answer import OpenAiAnswer
-from twostroke.router.api.openai.logprobs import chat_logprobs
-from twostroke.router.api.openai.schemas import ChatRequest
+from twostroke.router.api.chat.prompt import PreparedChat
+from twostroke.router.api.chat.reply_parser import ReplyParser
+from twostroke.router.api.openai.logprobs import ChatLogprobs, chat_logprobs
+from twostroke.router.api.openai.writer import ChoiceDetails, CompletionUsage, Envelope, OpenAiWriter
+from twostroke.router.api.served_model import ServedModel
 
 
-class ChatAnswer(OpenAiAnswer):
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class CalledFunction(TypedDict):
+    name: NotRequired[str]  # a stream has it in a call's first chunk only, as it has `id` and `type`
+    arguments: str
 
-    def __init__(self, context: Context, body: ChatRequest) -> None:
-        prompts, form = prepare_chat(body, context.model)
-        super().__init__(context, body, prompts)
-        self._parsers = [] if form.plain else [AnswerParser(form) for _ in self.sequences]
-        self._wants_logprobs = bool(body.logprobs)
-        self._marks_drafts = bool(body.return_draft_characters)
+
+class AssistantToolCall(TypedDict):
+    index: NotRequired[int]  # in a stream
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
+class ChatDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[AssistantToolCall]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[AssistantToolCall]]
+
+
+class ChatChoice(ChoiceDetails):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(ChoiceDetails):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None
+    draft_characters: NotRequired[int]
+
+
+class ChatCompletion(Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+class ChatCompletionChunk(Envelope):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    usage: NotRequired[CompletionUsage | None]
+
+
+class ChatWriter(OpenAiWriter):
+    def __init__(self, model: ServedModel, request: PreparedChat) -> None:
+        super().__init__(model, request)
+        self._parsers = [] if request.form.plain else [ReplyParser(request.form) for _ in self.sequences]
+        self._wants_logprobs = bool(request.body.logprobs)
+        self._marks_drafts = bool(request.body.return_draft_characters)
         if self._marks_drafts:
             self.interval = 1  # drafts lead each step, so steps must stay apart
         self._has_extras = self._wants_logprobs or self._marks_drafts or self._token_ids or self._running_usage
 
     def start(self) -> str:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk({"index": index} | opening) for index in range(len(self.sequences)))
+        openings: list[ChatChunkChoice] = [
+            {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            for index in range(len(self.sequences))
+        ]
+        return "".join(map(self._chunk, openings))
 
-    def _events(self, index: int, text: Output) -> str:
-        if not (self._has_extras or self._parsers or text.finish):
-            if not text.text:
+    def _empty_chunk(self) -> ChatCompletionChunk:
+        return {**self._envelope, "object": "chat.completion.chunk", "choices": []}
+
+    def _events(self, index: int, output: Output) -> str:
+        if not (self._has_extras or self._parsers or output.finish):
+            if not output.text:
                 return ""
             return (
-                f'{self._head}{{"index":{index},"delta":{{"content":{encode_basestring_ascii(text.text)}}},'
-                f'"logprobs":null,"finish_reason":null}}{self._tail}'
+                f'{self._chunk_start}{{"index":{index},"delta":{{"content":{encode_basestring_ascii(output.text)}}},'
+                f'"logprobs":null,"finish_reason":null}}{self._chunk_end}'
             )
-        delta = self._delta(index, text)
-        if not (delta or self._has_extras or text.finish):
+        delta = self._delta(index, output)
+        if not (delta or self._has_extras or output.finish):
             return ""
-        choice = self._chat_choice(index, text, {"delta": delta})
+        logprobs, details = self._logprobs(output), self._chat_details(index, output)
+        choice: ChatChunkChoice = {"index": index, "delta": delta, "logprobs": logprobs, **details}
         if self._marks_drafts:
-            choice["draft_characters"] = self._draft_characters(text, delta)
+            choice["draft_characters"] = self._draft_characters(output, delta)
         return self._chunk(choice)
 
-    def _whole_choice(self, index: int, text: Output) -> Json:
-        delta = self._delta(index, text)
+    def _body(self, results: list[Output]) -> ChatCompletion:
+        choices = [self._choice(index, output) for index, output in enumerate(results)]
+        return {**self._envelope, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+
+    def _choice(self, index: int, output: Output) -> ChatChoice:
+        delta = self._delta(index, output)
         for call in delta.get("tool_calls", ()):
             del call["index"]
-        message = {"role": "assistant", "content": None if delta else "", "refusal": None} | delta
-        return self._chat_choice(index, text, {"message": message})
+        message: AssistantMessage = {"role": "assistant", "content": None if delta else "", "refusal": None, **delta}
+        logprobs, details = self._logprobs(output), self._chat_details(index, output)
+        return {"index": index, "message": message, "logprobs": logprobs, **details}
 
-    def _chat_choice(self, index: int, text: Output, content: Json) -> Json:
-        logprobs = None
-        if self._wants_logprobs:
-            logprobs = chat_logprobs(self.model.vocabulary, text.tokens, text.logprobs or [])
-        choice = self._choice(index, text, content, logprobs)
-        if text.finish == "stop" and self._parsers and self._parsers[index].call_count:
-            choice["finish_reason"] = "tool_calls"
-        return choice
+    def _logprobs(self, output: Output) -> ChatLogprobs | None:
+        if not self._wants_logprobs:
+            return None
+        return chat_logprobs(self.model.vocabulary, output.tokens, output.logprobs or [])
 
-    def _delta(self, index: int, text: Output) -> Json:
+    def _chat_details(self, index: int, output: Output) -> ChoiceDetails:
+        details = self._details(output)
+        if output.finish == "stop" and self._parsers and self._parsers[index].call_count:
+            details["finish_reason"] = "tool_calls"
+        return details
+
+    def _delta(self, index: int, output: Output) -> ChatDelta:
         if not self._parsers:
-            return {"content": text.text} if text.text else {}
+            return {"content": output.text} if output.text else {}
         parser = self._parsers[index]
         call_index = parser.call_count - 1
-        delta: Json = {}
-        for kind, piece in parser.feed(text.text, last=text.finish is not None):
+        delta: ChatDelta = {}
+        for kind, piece in parser.feed(output.text, last=output.finish is not None):
             if kind == "content":
                 delta["content"] = delta.get("content", "") + piece
             elif kind == "reasoning":  # clients know the field under either name
                 delta["reasoning_content"] = delta["reasoning"] = piece
             elif kind == "call":
                 call_index += 1
-                call = {"index": call_index, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                delta.setdefault("tool_calls", []).append(call | {"function": {"name": piece, "arguments": ""}})
+                call_id = f"call_{secrets.token_hex(12)}"
+                function: CalledFunction = {"name": piece, "arguments": ""}
+                call: AssistantToolCall = {"index": call_index, "id": call_id, "type": "function", "function": function}
+                delta.setdefault("tool_calls", []).append(call)
             else:
                 calls = delta.setdefault("tool_calls", [{"index": call_index, "function": {"arguments": ""}}])
                 calls[-1]["function"]["arguments"] += piece
         return delta
 
-    def _draft_characters(self, text: Output, delta: Json) -> int:
+    def _draft_characters(self, output: Output, delta: ChatDelta) -> int:
         """How many of the chunk's first characters, reasoning before content, came from accepted drafts."""
-        if not text.accepted:
+        if not output.accepted:
             return 0
         vocabulary = self.model.vocabulary
         own = b"".join(
-            vocabulary[token] for token in text.tokens[text.accepted :] if token not in vocabulary.special_ids
+            vocabulary[token] for token in output.tokens[output.accepted :] if token not in vocabulary.special_ids
         )
         shown = delta.get("reasoning", "") + delta.get("content", "")
         return max(len(shown) - len(own.decode(errors="ignore")), 0)

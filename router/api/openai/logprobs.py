@@ -2,26 +2,49 @@
 
 from collections.abc import Sequence
 
+from typing_extensions import TypedDict
+
 from twostroke.cluster.sampling import TokenLogprobs
-from twostroke.router.api.answer import Json
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-def chat_logprobs(vocabulary: TokenBytes, tokens: Sequence[int], entries: Sequence[TokenLogprobs]) -> Json:
-    def describe(token: int, logprob: float) -> Json:
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChosenLogprob]
+    refusal: None
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+def chat_logprobs(vocabulary: TokenBytes, tokens: Sequence[int], entries: Sequence[TokenLogprobs]) -> ChatLogprobs:
+    def describe(token: int, logprob: float) -> TopLogprob:
         spelled = vocabulary[token]
         return {"token": spelled.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(spelled)}
 
-    content = [
-        describe(token, entry.logprob) | {"top_logprobs": [describe(*alternative) for alternative in entry.top]}
+    content: list[ChosenLogprob] = [
+        {**describe(token, entry.logprob), "top_logprobs": [describe(*alternative) for alternative in entry.top]}
         for token, entry in zip(tokens, entries, strict=True)
     ]
     return {"content": content, "refusal": None}
 
 
-class CompletionLogprobs:
+class LogprobColumns:
     """Collects the columns of a text completion's logprobs, and counts where in its text each token starts."""
 
     def __init__(self, vocabulary: TokenBytes) -> None:
@@ -39,12 +62,12 @@ class CompletionLogprobs:
             if ruler is not None:
                 self.offset += len(ruler.feed((token,)).text)
 
-    def take(self) -> Json:
+    def take(self) -> CompletionLogprobs:
         columns, self._columns = self._columns, self._empty()
         return columns
 
     @staticmethod
-    def _empty() -> Json:
+    def _empty() -> CompletionLogprobs:
         return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
     def _top(self, token: int, entry: TokenLogprobs) -> dict[str, float]:

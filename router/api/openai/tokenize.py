@@ -1,28 +1,51 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
-from twostroke.router.api import limits
-from twostroke.router.api.answer import Context, Json
+from typing_extensions import TypedDict
+
+from twostroke.router.api.body import RequestBody
+from twostroke.router.api.chat.prompt import ChatFormat
+from twostroke.router.api.chat.protocol import ChatMessages, TemplateOptions
 from twostroke.router.api.errors import invalid
-from twostroke.router.api.openai.schemas import DetokenizeRequest, TokenizeRequest
+from twostroke.router.api.protocol import TokenIds
+from twostroke.router.api.served_model import ServedModel
 
 
-def tokenize(context: Context, body: TokenizeRequest) -> Json:
-    model = context.model
-    limit = max(model.context, limits.TOKENIZE_TOKENS)
+class TokenizeRequest(RequestBody, TemplateOptions):
+    prompt: str | None = None
+    messages: ChatMessages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeResponse(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str | None] | None
+
+
+class DetokenizeRequest(RequestBody):
+    tokens: TokenIds
+
+
+class DetokenizeResponse(TypedDict):
+    prompt: str
+
+
+def tokenize(chat: ChatFormat, body: TokenizeRequest) -> TokenizeResponse:
+    model = chat.model
     if body.prompt is not None and body.messages is None:
-        ids = model.encode(body.prompt, "prompt", body.add_special_tokens is not False, limit)
+        ids = model.encode(body.prompt, "prompt", body.add_special_tokens is not False, model.max_tokenize_len)
     elif body.messages is not None and body.prompt is None:
-        ids = model.encode(model.chat.render(body.messages, body), "messages", bool(body.add_special_tokens), limit)
+        ids = chat.tokenize(body.messages, body, bool(body.add_special_tokens))
     else:
         raise invalid("prompt", "give either prompt or messages")
     names = [model.tokenizer.id_to_token(token) for token in ids] if body.return_token_strs else None
-    return {"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": names}
+    return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": names}
 
 
-def detokenize(context: Context, body: DetokenizeRequest) -> Json:
-    model = context.model
-    limit = max(model.context, limits.TOKENIZE_TOKENS)
-    if len(body.tokens) > limit:
-        raise invalid("tokens", f"at most {limit:,} are allowed")
+def detokenize(model: ServedModel, body: DetokenizeRequest) -> DetokenizeResponse:
+    if len(body.tokens) > model.max_tokenize_len:
+        raise invalid("tokens", f"at most {model.max_tokenize_len:,} are allowed")
     model.check_ids(body.tokens, "tokens")
     return {"prompt": model.decode(body.tokens)}

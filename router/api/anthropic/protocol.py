@@ -5,16 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from twostroke.router.api import limits
-from twostroke.router.api.body import validate
+from twostroke.router.api.body import RequestBody, Schema, validate
+from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.router.api.errors import invalid
-from twostroke.router.api.openai.schemas import (
+from twostroke.router.api.protocol import (
     CacheSalt,
-    ChatRequest,
     JsonObject,
     Name,
     PositiveCount,
     Probability,
-    Schema,
     StopStrings,
     Temperature,
     TopK,
@@ -52,7 +51,7 @@ class ToolResultBlock(Schema):
 Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
-class Turn(Schema):
+class MessageParam(Schema):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[Block], items(limits.CONTENT_PARTS)]
 
@@ -84,9 +83,8 @@ class OutputConfig(Schema):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(Schema):
-    model: str | None = None
-    messages: Annotated[list[Turn], items(limits.MESSAGES, 1)]
+class CountTokensRequest(RequestBody):
+    messages: Annotated[list[MessageParam], items(limits.MESSAGES, 1)]
     system: Texts | None = None
     tools: Annotated[list[CustomTool], items(limits.TOOLS)] | None = None
     tool_choice: ToolUseChoice | None = None
@@ -141,7 +139,7 @@ def _text(content: str | list[TextBlock] | None) -> str:
     return "\n".join(block.text for block in content) if isinstance(content, list) else content or ""
 
 
-def _messages(turn: Turn) -> list[dict[str, Any]]:
+def _messages(turn: MessageParam) -> list[dict[str, Any]]:
     """One turn as chat messages, of which each tool result is one."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from twostroke.router.api.chat.answer_parser import AnswerForm, AnswerParser, ReasoningTags
+from twostroke.router.api.chat.reply_parser import ReasoningTags, ReplyForm, ReplyParser
 from twostroke.router.api.chat.tool_formats import TOOL_FORMATS
 
 FORMATS = {tool_format.name: tool_format for tool_format in TOOL_FORMATS}
@@ -42,11 +42,11 @@ TWO_CALLS = [
 
 
 def form_of(name, **more):
-    return AnswerForm(tool_format=FORMATS[name], bare_calls=FORMATS[name].bare, schemas=SCHEMAS, **more)
+    return ReplyForm(tool_format=FORMATS[name], bare_calls=FORMATS[name].bare, schemas=SCHEMAS, **more)
 
 
 def joined(form, pieces):
-    parser, parts = AnswerParser(form), []
+    parser, parts = ReplyParser(form), []
     for index, piece in enumerate(pieces):
         for kind, text in parser.feed(piece, last=index == len(pieces) - 1):
             if parts and parts[-1][0] == kind != "call":
@@ -113,7 +113,7 @@ def test_what_is_no_call_stays_content(name, text):
     ],
 )
 def test_reasoning(opened, text, parts):
-    assert parse(AnswerForm(reasoning=THINK, starts_in_reasoning=opened), text) == parts
+    assert parse(ReplyForm(reasoning=THINK, starts_in_reasoning=opened), text) == parts
 
 
 @pytest.mark.parametrize(("name", "text"), TWO_CALLS)
@@ -127,7 +127,7 @@ def test_damaged_calls_read_the_same_however_they_are_split(name, text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = AnswerParser(form_of("hermes"))
+    parser = ReplyParser(form_of("hermes"))
     assert parser.feed('<tool_call>{"name": "count", "arguments": {"s": "ab') == [
         ("call", "count"),
         ("arguments", '{"s": "ab'),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Scanning = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _JSON_MARK = re.compile(r'["\\{}\[\],]')
@@ -19,7 +19,7 @@ def discard(text: str) -> None:
     pass
 
 
-class Reader:
+class Scanner:
     def __init__(self) -> None:
         self.text = ""  # arrived and not yet read
         self.ended = False
@@ -40,7 +40,7 @@ class Reader:
         text, self._recording = "".join(self._recording or ()), None
         return text
 
-    def spaces(self) -> Reading[str]:
+    def spaces(self) -> Scanning[str]:
         """Read white space, up to another character or the end."""
         pieces = []
         while True:
@@ -49,13 +49,13 @@ class Reader:
                 return "".join(pieces)
             yield
 
-    def sees(self, mark: str) -> Reading[bool]:
+    def sees(self, mark: str) -> Scanning[bool]:
         """Whether `mark` comes next."""
         while len(self.text) < len(mark) and mark.startswith(self.text) and not self.ended:
             yield
         return self.text.startswith(mark)
 
-    def skips(self, mark: str) -> Reading[bool]:
+    def skips(self, mark: str) -> Scanning[bool]:
         """Read white space, and then `mark` if it comes next."""
         yield from self.spaces()
         found = yield from self.sees(mark)
@@ -63,7 +63,7 @@ class Reader:
             self.take(len(mark))
         return found
 
-    def until(self, marks: Sequence[str], sink: Sink) -> Reading[str | None]:
+    def until(self, marks: Sequence[str], sink: Sink) -> Scanning[str | None]:
         """Pass on the text before the first of `marks`. Read that mark and return it, or None at the end."""
         while True:
             found = [(at, mark) for mark in marks if (at := self.text.find(mark)) >= 0]
@@ -77,13 +77,13 @@ class Reader:
                 return None
             yield
 
-    def before(self, *marks: str) -> Reading[tuple[str, str | None]]:
+    def before(self, *marks: str) -> Scanning[tuple[str, str | None]]:
         """Return the text before the first of `marks`, and that mark."""
         pieces: list[str] = []
         mark = yield from self.until(marks, pieces.append)
         return "".join(pieces), mark
 
-    def json_value(self, sink: Sink) -> Reading[None]:
+    def json_value(self, sink: Sink) -> Scanning[None]:
         """Pass on the text of one JSON value. Only quotes and brackets are followed: nothing is validated."""
         yield from self.spaces()
         depth, quoted, at = 0, False, 0

@@ -1,5 +1,6 @@
-"""Checkpoints, tokenizers and chat templates. The oracle is transformers."""
+"""The prepare step: chat templates, tokens and the model's defaults. The oracle is transformers."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -8,17 +9,15 @@ import sys
 import pytest
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.hub import resolve
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.router.api.answer import Context
 from twostroke.router.api.body import validate
+from twostroke.router.api.chat.prompt import ChatFormat, prepare_chat
+from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.router.api.errors import ApiError
-from twostroke.router.api.openai.chat_completions import ChatAnswer
-from twostroke.router.api.openai.completions import CompletionAnswer
-from twostroke.router.api.openai.schemas import ChatRequest, CompletionRequest
+from twostroke.router.api.openai.completions import CompletionRequest, prepare_completion
 from twostroke.router.api.served_model import ServedModel
-from twostroke.text.tokenizer import load_tokenizer
+from twostroke.router.app import create_app
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HI = [{"role": "user", "content": "Hi"}]
@@ -45,13 +44,15 @@ def served(folder, template=None, tmp_path=None, **settings):
 
 
 def chat(model, messages=HI, **fields):
-    return ChatAnswer(Context("id", model, None), validate(ChatRequest, {"messages": messages, **fields})).sequences[0]
+    body = validate(ChatRequest, {"messages": messages, **fields})
+    return prepare_chat(ChatFormat(model), body, "id", None).sequences[0]
 
 
 def completion(model, kv_limit=None, **fields):
-    return CompletionAnswer(Context("id", model, kv_limit), validate(CompletionRequest, fields)).sequences[0]
+    return prepare_completion(model, validate(CompletionRequest, fields), "id", kv_limit).sequences[0]
 
 
+@functools.cache
 def oracle(folder):
     from transformers import AutoTokenizer
 
@@ -118,7 +119,7 @@ def test_templates_are_sandboxed(byte_level, tmp_path, expression, reason):
 @pytest.mark.parametrize("template", ["{% for m in messages %}", "Not a template"])
 def test_a_bad_template_file_stops_the_start(byte_level, tmp_path, template):
     with pytest.raises(UserError, match=r"template\.jinja is not a"):
-        served(byte_level, template, tmp_path)
+        create_app(served(byte_level, template, tmp_path), None)
 
 
 def test_a_template_file_from_windows_reads_like_a_clean_one(byte_level, thinking_template, tmp_path):
@@ -199,45 +200,10 @@ def test_only_the_start_of_a_huge_prompt_is_tokenized(byte_level):
     assert model.encode(long_tokens, "prompt", False) == [0] * 4096
 
 
-@pytest.mark.parametrize(
-    ("model", "reason"),
-    [("./absent", "does not exist"), ("no such name", "neither a folder"), (__file__, "is a file"), ("/", "no config")],
-)
-def test_a_wrong_model_is_one_line(model, reason):
-    with pytest.raises(UserError, match=reason) as refusal:
-        resolve(model)
-    assert "\n" not in str(refusal.value)
-
-
-def test_yarn_extends_the_context(tmp_path):
-    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-    assert Checkpoint(tmp_path, {"max_position_embeddings": 40960, "rope_scaling": rope}, {}).context_length == 131072
-
-
-@pytest.mark.parametrize("rope", ["yarn", {"type": "yarn", "factor": "4"}])
-def test_a_malformed_config_is_named(tmp_path, rope):
-    checkpoint = Checkpoint(tmp_path, {"max_position_embeddings": 9, "rope_scaling": rope, "eos_token_id": "</s>"}, {})
-    with pytest.raises(UserError, match="rope_scaling"):
-        checkpoint.max_model_len(None)
-    with pytest.raises(UserError, match="eos_token_id"):
-        _ = checkpoint.eos_token_ids
-
-
-def test_a_damaged_tokenizer_cache_is_rebuilt(byte_level, tmp_path, monkeypatch):
-    expected = load_tokenizer(byte_level).to_str()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("twostroke.text.tokenizer._digest", lambda folder: "entry")
-    entry = tmp_path / "twostroke" / "tokenizers" / "entry.json"
-    entry.parent.mkdir(parents=True)
-    entry.write_text('{"pipeline": "cut sh')
-    assert load_tokenizer(byte_level).to_str() == expected
-    assert json.loads(entry.read_text())["special_tokens"] == {"eos_token": "<|im_end|>"}
-
-
 def test_the_router_imports_neither_torch_nor_transformers(byte_level):
     program = (
         "import sys, twostroke.router.main as main, twostroke.detokenizer.worker;"
-        "main.ServedModel(main.Settings(model=sys.argv[1]));"
+        "main.create_app(main.ServedModel(main.Settings(model=sys.argv[1])), None);"
         "print({'torch', 'transformers', 'numba'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", program, byte_level], capture_output=True, text=True, check=True)

@@ -1,0 +1,28 @@
+from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.detokenizer.worker import DetokenizerWork
+from twostroke.text.detokenizer import TokenBytes
+from twostroke.text.tokenizer import load_tokenizer
+
+
+def test_state_lifetime(byte_level):
+    vocabulary, pieces = TokenBytes.load(byte_level), []
+
+    class Outbox:
+        def to_router(self, message):
+            if message.request == "long":
+                pieces.append(message.text)
+
+    work, options, params = DetokenizerWork(vocabulary, Outbox()), TextOptions(), SamplingParams()
+    by_bytes = {vocabulary[token]: token for token in range(load_tokenizer(byte_level).get_vocab_size())}
+    long = [by_bytes[bytes([byte])] for byte in ("天気🦜" * 100).encode()]
+    work.handle(Open("long", 0, [], [], 0, options, params))
+    for index in range(100_000):
+        work.handle(Open(str(index), 0, [], [], 0, options, params))
+        work.handle(Output(str(index), 0, 0, long[:1], "length") if index % 3 else Cancel(str(index), 0))
+        if index % 100 == 0:
+            position = index // 100
+            work.handle(Output("long", 0, position, [long[position]], "length" if position == 999 else None))
+    assert "".join(pieces) == "天気🦜" * 100
+    assert work.held() == []
+    assert all(not value for value in vars(work).values() if type(value) is dict)
