@@ -28,10 +28,10 @@ from twostroke.router.api.errors import ApiError, ErrorBody, error_response
 from twostroke.router.api.handler import GenerationRoute, PostHandler, TokenizerRoute
 from twostroke.router.api.openai.chat_completions import ChatCompletion, ChatCompletionChunk, ChatWriter
 from twostroke.router.api.openai.completions import (
-    Completion,
-    CompletionChunk,
     CompletionRequest,
     CompletionWriter,
+    TextCompletion,
+    TextCompletionChunk,
     prepare_completion,
 )
 from twostroke.router.api.openai.models import ModelCard, ModelList, model_card
@@ -97,7 +97,7 @@ def _post_endpoints(model: ServedModel, dispatcher: Dispatcher) -> list[Endpoint
     texts = TokenizerRoute("detokenize-", DetokenizeRequest, partial(detokenize, model))
     return [
         post("/v1/chat/completions", "Answer a conversation", chats, ChatCompletion, ChatCompletionChunk | ErrorBody),
-        post("/v1/completions", "Continue a text", completions, Completion, CompletionChunk | ErrorBody),
+        post("/v1/completions", "Continue a text", completions, TextCompletion, TextCompletionChunk | ErrorBody),
         post("/v1/messages", "Answer a conversation, in Anthropic's format", messages, AnthropicMessage, MessageEvent),
         post("/v1/messages/count_tokens", "Count a conversation's tokens", counts, TokenCount),
         post("/tokenize", "Turn a text or a conversation into tokens", tokens, TokenizeResponse),

@@ -36,13 +36,13 @@ class CompletionChoice(ChoiceDetails):
     logprobs: CompletionLogprobs | None
 
 
-class Completion(Envelope):
+class TextCompletion(Envelope):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
     usage: CompletionUsage
 
 
-class CompletionChunk(Envelope):
+class TextCompletionChunk(Envelope):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
     usage: NotRequired[CompletionUsage | None]
@@ -98,7 +98,7 @@ class CompletionWriter(OpenAiWriter):
     def start(self) -> str:
         return ""
 
-    def _empty_chunk(self) -> CompletionChunk:
+    def _empty_chunk(self) -> TextCompletionChunk:
         return {**self._envelope, "object": "text_completion", "choices": []}
 
     def _events(self, index: int, output: Output) -> str:
@@ -111,7 +111,7 @@ class CompletionWriter(OpenAiWriter):
             f'"logprobs":null,"finish_reason":null}}{self._chunk_end}'
         )
 
-    def _body(self, results: list[Output]) -> Completion:
+    def _body(self, results: list[Output]) -> TextCompletion:
         choices = [self._choice(index, output) for index, output in enumerate(results)]
         return {**self._envelope, "object": "text_completion", "choices": choices, "usage": self._usage()}
 
