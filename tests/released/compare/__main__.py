@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tests.released.compare import files
+from tests.released.compare import files, speed, text
 from tests.released.compare.checkouts import Checkout
 from tests.support.checkout import REPOSITORY
 
@@ -18,6 +18,8 @@ def main():
         command.set_defaults(run=module.run)
         return command
 
+    text.add_arguments(add_command("text", text))
+    speed.add_arguments(add_command("speed", speed))
     add_command("files", files)
     options = parser.parse_args()
 
