@@ -1,6 +1,7 @@
 """Reads the text, JSON and YAML files that users write, writes files whole, and finds the cache folder.
 
 A file reads the same whatever its line ends or byte order mark. Anything wrong with it is a `UserError` that names it.
+Libraries are imported where they are used, since `twostroke --help` imports this module.
 """
 
 import json
@@ -9,9 +10,6 @@ import re
 import secrets
 from pathlib import Path
 from typing import Any
-
-import platformdirs
-from charset_normalizer import from_bytes
 
 from twostroke.cluster.errors import UserError
 
@@ -24,6 +22,8 @@ AnyPath = str | os.PathLike[str]
 
 def read_text(path: AnyPath, max_bytes: int = MAX_BYTES) -> str:
     """The file's text with \\n line ends, from UTF-8, marked UTF-16 or UTF-32, or else Windows-1252."""
+    from charset_normalizer import from_bytes
+
     too_large = UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -74,7 +74,7 @@ def read_yaml(path: AnyPath, *, numbers: bool = True) -> Any:
 
     With `numbers=False`, numbers stay the text they were written as: 007, 3.10.
     """
-    from twostroke.cluster.yaml_loader import parse_yaml  # most commands read no YAML
+    from twostroke.cluster.yaml_loader import parse_yaml
 
     return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path), MAX_DEPTH, numbers)
 
@@ -124,4 +124,6 @@ def remove(path: AnyPath) -> None:
 
 def cache_dir() -> Path:
     """Where everything that can be made again is kept. It may not exist yet."""
+    import platformdirs
+
     return Path(os.environ.get("TWOSTROKE_CACHE") or platformdirs.user_cache_dir("twostroke"))

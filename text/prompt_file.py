@@ -54,7 +54,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Every JSON value with its line, however the values are laid out: one a line, indented, or one in all."""
-    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*")
+    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*")
     start = end = 0
     line = 1
     while (skipped := gap.match(text, end)) and skipped.end() < len(text):
