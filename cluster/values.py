@@ -1,6 +1,7 @@
 """Typed values out of flags and files, where 3, "3" and 3.0 all mean three.
 
-pydantic converts and checks them. This module words its errors, and imports it late for the sake of `twostroke --help`.
+pydantic converts and checks them, and this module words its errors. Its core is enough for single values, and starts
+in a fifth of the time, which every process pays.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
@@ -28,7 +29,7 @@ _EXPECTED = {
 
 def parse(kind: Any, value: Any, what: str, low: float = 0, high: float = 2**53) -> Any:
     """`value` as an int, float, bool, str or `Literal`, never as None. `low` and `high` bound a number."""
-    from pydantic import ValidationError
+    from pydantic_core import ValidationError  # `twostroke --help` does without
 
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
@@ -39,7 +40,7 @@ def parse(kind: Any, value: Any, what: str, low: float = 0, high: float = 2**53)
         with contextlib.suppress(ValueError):
             plain = float(value)  # 1e5 is whole too
     try:
-        return _adapter(kind, low, high).validate_python(plain)
+        return _validator(kind, low, high).validate_python(plain)
     except ValidationError as error:
         fault = error.errors()[0]
         expected = _EXPECTED.get(fault["type"]) or _EXPECTED[fault["type"].partition("_")[0]]
@@ -48,12 +49,16 @@ def parse(kind: Any, value: Any, what: str, low: float = 0, high: float = 2**53)
 
 
 @functools.cache
-def _adapter(kind: Any, low: float, high: float) -> Any:
-    from pydantic import ConfigDict, Field, TypeAdapter
+def _validator(kind: Any, low: float, high: float) -> Any:
+    from pydantic_core import SchemaValidator, core_schema
 
-    bounds = Field(ge=low, le=high) if kind in (int, float) else Field()
-    config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-    return TypeAdapter(Annotated[kind, bounds], config=config)
+    if kind is int:
+        return SchemaValidator(core_schema.int_schema(ge=int(low), le=int(high)))
+    if kind is float:
+        return SchemaValidator(core_schema.float_schema(ge=low, le=high, allow_inf_nan=False))
+    if kind is str:
+        return SchemaValidator(core_schema.str_schema(coerce_numbers_to_str=True))
+    return SchemaValidator(core_schema.bool_schema() if kind is bool else core_schema.literal_schema([*get_args(kind)]))
 
 
 def bounded(default: Any, low: float, high: float = 2**53) -> Any:

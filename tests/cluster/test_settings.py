@@ -40,7 +40,7 @@ def test_a_bad_argument_is_a_user_error(given, message):
 
 
 def test_the_command_line_starts_without_the_libraries_that_check_files():
-    code = "import sys, twostroke.cli.main; print({'pydantic', 'ruamel', 'platformdirs'} & set(sys.modules))"
+    code = "import sys, twostroke.cli.main; print({'pydantic_core', 'ruamel', 'platformdirs'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
 
 
