@@ -47,7 +47,7 @@ class Rows:
     positions: Tensor  # [rows]
     horizons: Tensor  # [rows], the last position that the row sees; `positions` itself when attention is causal
     tokens: Tensor  # [rows]
-    slot_mapping: Tensor  # [rows], page * PAGE_TOKENS + offset where the row's KV goes, or -1 for nowhere
+    slot_mapping: Tensor  # [rows], page * entries in a page + offset where the row's KV goes, or -1 for nowhere
 
     def __len__(self) -> int:
         return self.slots.shape[0]
@@ -125,7 +125,7 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class MLAHeads:
-    """One layer's latent attention. A token's KV is `rank` values and one rotated key, shared by every head."""
+    """One layer's MLA. A token's KV is `rank` values and one rotated key, shared by every head."""
 
     queries: int
     rank: int
@@ -137,6 +137,7 @@ class MLAHeads:
 
 
 def stacked(matrices: Iterator[Matrix], count: int) -> Matrix:
+    """Copies them in one at a time, so that they are never all held twice."""
     first = next(matrices)
     data = first.data.new_empty(count, *first.data.shape)
     scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
@@ -163,6 +164,10 @@ class Kernels(ABC):
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         """Pack a host weight. A gated one is the gate's rows followed by the up projection's. `int8` quantizes it."""
 
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+        """Pack `count` weights of one shape for `grouped_linear`. Data and scales gain a dimension, in front."""
+        return stacked((self.matrix(weight, gated=gated, int8=int8) for weight in weights), count)
+
     def screen(self, weight: Tensor) -> Screen | None:
         """What `peak_linear` needs beside the unquantized matrix, if this set gains by that."""
         return None
@@ -170,6 +175,10 @@ class Kernels(ABC):
     @abstractmethod
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         """One layer's zeroed KV: [pages, ...], contiguous, laid out within a page as this set likes."""
+
+    @abstractmethod
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        """Like `cache`, with rank + rotated values for each token."""
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -217,7 +226,7 @@ class Kernels(ABC):
         """Run plain torch code at this point of a recording, on every replay: a collective, say."""
         function()
 
-    # Operations
+    # Rows
 
     @abstractmethod
     def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
@@ -239,6 +248,8 @@ class Kernels(ABC):
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         """out = norm(x); `out` may be `x`."""
 
+    # GEMM
+
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
         """out = norm(x) @ matrix.T + bias, or out += that. A gated matrix gives silu(gate) * up.
@@ -250,9 +261,11 @@ class Kernels(ABC):
         """Like `linear`, but only each row's largest values are sure to be exact. The others stay below them."""
         self.linear(x, matrix, out)
 
+    # Attention and MLA
+
     @abstractmethod
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
-        """Normalise and rotate the queries in place, likewise the keys, and store keys and values in the rows' cells.
+        """Normalise and rotate the queries in place, likewise the keys, and store keys and values by the slot mapping.
 
         qkv: [rows, (queries + 2 * kv) * size]; its keys are undefined afterwards
         """
@@ -262,53 +275,23 @@ class Kernels(ABC):
         """Attend from the queries at the front of `qkv` to the cache alone. out: [rows, queries * size]."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
-        """Choose the token that follows row `picks[i]` from `logits[i]` (float32), by its slot's parameters.
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        """Rotate `rotary` in place; normalise the front of `kv`, rotate its rest, and store both by the slot mapping.
 
-        The choice is argmax(logits / temperature + noise) over the tokens that top-k, top-p and min-p leave,
-        in that order; at temperature 0 it is the plain argmax. Tokens with equal logits are kept or dropped together,
-        and of equal scores the first column wins. `kernels.noise` defines the noise.
+        kv:     [rows, rank + rotated], undefined afterwards
+        rotary: [rows, queries * rotated], the part of the queries that carries position
         """
-
-    def recall(
-        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
-    ) -> None:
-        """Add bonuses[row, length] to the logit of each token among the slot's last WINDOW, up to the row's own.
-
-        `length` is the most tokens before any of its places that equal the latest ones, up to LONGEST_MATCH.
-        Tokens outside the draft's vocabulary get the first columns, scored by `hidden`: longer matches first, then
-        later ones. Columns left over get -inf and the id 0.
-
-        logits:   [rows, room + the draft's vocabulary] float32
-        recalled: [rows, room] int32, out: the ids of the first columns
-        """
-
-        def add() -> None:
-            latest = latest_tokens(rows.state.tokens, rows.slots, rows.positions)
-            add_recall(hidden, bonuses, latest, recall, logits, recalled)
-
-        self.call(add)
 
     @abstractmethod
-    def accept(
-        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
     ) -> None:
-        """Count each run's drafts up to the first that differs from `chosen`, and advance its slot.
+        """Attend with scores (absorbed . latent + rotary . key) * scale; the values are the latents.
 
-        The token after the accepted drafts goes into the slot's tokens, and the features of the last surviving row
-        into last_features[slot]. A run with no known rows is padding, and changes nothing.
-
-        runs:    [requests, RUN_COLUMNS]
-        emitted: [requests, 2 + most drafts]  out: how many new tokens there are, then those tokens
+        absorbed, out: [rows, queries * rank]
         """
 
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
-        """Pack `count` weights of one shape, one at a time. Its data and scales have one more dimension, in front."""
-        return stacked((self.matrix(weight, gated=gated, int8=int8) for weight in weights), count)
-
-    @abstractmethod
-    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
-        """Like `cache`, with rank + rotated values for each token."""
+    # MoE
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
@@ -332,19 +315,45 @@ class Kernels(ABC):
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
         """out[r] = the sum over j, in order, of weights[r, j] * part j of parts[r]; or out += that."""
 
-    @abstractmethod
-    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
-        """Rotate `rotary` in place; normalise the front of `kv`, rotate its rest, and store both in the rows' cells.
+    # Sampling and verification
 
-        kv:     [rows, rank + rotated], undefined afterwards
-        rotary: [rows, queries * rotated], the part of the queries that carries position
+    def recall(
+        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
+    ) -> None:
+        """Add bonuses[row, length] to the logit of each token among the slot's last WINDOW, up to the row's own.
+
+        `length` is the most tokens before any of its places that equal the latest ones, up to LONGEST_MATCH.
+        Tokens outside the draft's vocabulary get the first columns, scored by `hidden`: longer matches first, then
+        later ones. Columns left over get -inf and the id 0.
+
+        logits:   [rows, room + the draft's vocabulary] float32
+        recalled: [rows, room] int32, out: the ids of the first columns
+        """
+
+        def add() -> None:
+            latest = latest_tokens(rows.state.tokens, rows.slots, rows.positions)
+            add_recall(hidden, bonuses, latest, recall, logits, recalled)
+
+        self.call(add)
+
+    @abstractmethod
+    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
+        """Choose the token that follows row `picks[i]` from `logits[i]` (float32), by its slot's parameters.
+
+        The choice is argmax(logits / temperature + noise) over the tokens that top-k, top-p and min-p leave,
+        in that order; at temperature 0 it is the plain argmax. Tokens with equal logits are kept or dropped together,
+        and of equal scores the first column wins. `kernels.noise` defines the noise.
         """
 
     @abstractmethod
-    def mla_attention(
-        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    def accept(
+        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
     ) -> None:
-        """Attend with scores (absorbed . latent + rotary . key) * scale; the values are the latents.
+        """Count each run's drafts up to the first that differs from `chosen`, and advance its slot.
 
-        absorbed, out: [rows, queries * rank]
+        The token after the accepted drafts goes into the slot's tokens, and the features of the last surviving row
+        into last_features[slot]. A run with no known rows is padding, and changes nothing.
+
+        runs:    [requests, RUN_COLUMNS]
+        emitted: [requests, 2 + most drafts]  out: how many new tokens there are, then those tokens
         """

@@ -10,7 +10,6 @@ import numpy as np
 # The multipliers of MurmurHash3's 32-bit finaliser, and 2 ** 32 over the golden ratio.
 MIX_FIRST, MIX_SECOND, GOLDEN = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9
 UNIFORM_BITS = 23  # with half a step added, still exact in float32 and so strictly inside (0, 1)
-LARGEST_GUMBEL = 16.7  # above -log(-log(u)) for the largest uniform
 
 
 def seed_words(seed: int, choice: int = 0) -> tuple[int, int]:

@@ -35,7 +35,7 @@ from twostroke.kernels.interface import FIELDS, LENGTH, Heads, Rows
 PAGE_SCORES = TILE * PAGE_TOKENS  # scores lie as [page][TILE][PAGE_TOKENS]
 
 
-class Attention(NamedTuple):
+class AttentionArgs(NamedTuple):
     qkv: Any
     stride: int
     out: Any
@@ -60,7 +60,7 @@ class Attention(NamedTuple):
 
 def attention_call(qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> Call:
     pages = rows.state.pages
-    arguments = Attention(
+    arguments = AttentionArgs(
         *(qkv, qkv.stride(0), out, out.stride(0), len(rows), rows.slots, rows.positions, rows.horizons),
         *(rows.state.fields, pages, pages.stride(0), cache, cache.stride(1), heads.kv, heads.queries // heads.kv),
         *(heads.size, padded(heads.size), float(heads.scale), heads.window, heads.first_key),

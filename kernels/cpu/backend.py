@@ -9,8 +9,8 @@ from torch import Tensor
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
 from twostroke.kernels.cpu.attention import attention_call
+from twostroke.kernels.cpu.gemm import linear_call
 from twostroke.kernels.cpu.kv import head_elements, rope_write_call
-from twostroke.kernels.cpu.linear import linear_call
 from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
 from twostroke.kernels.cpu.mla import entry_elements, mla_attention_call, mla_write_call
 from twostroke.kernels.cpu.moe import grouped_linear_call, mix_call, route_call
@@ -80,6 +80,9 @@ class CpuKernels(Kernels):
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         return pack(self._store, weight, bias, gated, int8)
 
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+        return stacked((pack(_PassingStore(), weight, None, gated, int8) for weight in weights), count)
+
     def screen(self, weight: Tensor) -> Screen | None:
         # VNNI's int8 inputs, and bfloat16 ones, loosen the bound until a third of the strips pass it.
         if not processor.HAS_INT16_DOT or self.bf16_dot or weight.numel() > MOST_WEIGHTS:
@@ -89,6 +92,9 @@ class CpuKernels(Kernels):
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         elements = head_elements(head_size, self.kv_dtype)
         return lazy_zeros((pages, kv_heads, elements), self.kv_dtype, huge=pages * kv_heads * elements > HUGE_PAGE)
+
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        return lazy_zeros((pages, PAGE_TOKENS, entry_elements(rank, rotated, self.kv_dtype)), self.kv_dtype)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
@@ -160,24 +166,13 @@ class CpuKernels(Kernels):
     def attention(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> None:
         self.submit(attention_call(qkv, rows, heads, cache, out))
 
-    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
-        self.submit(sample_call(logits, rows, picks, chosen, draft))
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        self.submit(mla_write_call(kv, rotary, rows, heads, cache))
 
-    def recall(
-        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
     ) -> None:
-        self.submit(recall_call(hidden, bonuses, rows, recall, logits, recalled))
-
-    def accept(
-        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
-    ) -> None:
-        self.submit(accept_call(runs, chosen, state, features, last_features, emitted))
-
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
-        return stacked((pack(_PassingStore(), weight, None, gated, int8) for weight in weights), count)
-
-    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
-        return lazy_zeros((pages, PAGE_TOKENS, entry_elements(rank, rotated, self.kv_dtype)), self.kv_dtype)
+        self.submit(mla_attention_call(absorbed, rotary, rows, heads, cache, out))
 
     def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
         self.submit(route_call(logits, routing, picks, weights))
@@ -188,10 +183,15 @@ class CpuKernels(Kernels):
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
         self.submit(mix_call(parts, weights, out, add))
 
-    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
-        self.submit(mla_write_call(kv, rotary, rows, heads, cache))
-
-    def mla_attention(
-        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    def recall(
+        self, hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, logits: Tensor, recalled: Tensor
     ) -> None:
-        self.submit(mla_attention_call(absorbed, rotary, rows, heads, cache, out))
+        self.submit(recall_call(hidden, bonuses, rows, recall, logits, recalled))
+
+    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
+        self.submit(sample_call(logits, rows, picks, chosen, draft))
+
+    def accept(
+        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
+    ) -> None:
+        self.submit(accept_call(runs, chosen, state, features, last_features, emitted))

@@ -40,7 +40,7 @@ def head_elements(size: int, dtype: torch.dtype) -> int:
     return 2 * PAGE_TOKENS * (padded(size) + (4 if dtype == torch.int8 else 0))
 
 
-class RopeWrite(NamedTuple):
+class RopeWriteArgs(NamedTuple):
     qkv: Any
     stride: int
     rows: int
@@ -62,7 +62,7 @@ class RopeWrite(NamedTuple):
 
 def rope_write_call(qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> Call:
     norms = [(NO_FLOATS, 0.0) if n is None else (n.weight, float(n.eps)) for n in (heads.query_norm, heads.key_norm)]
-    arguments = RopeWrite(
+    arguments = RopeWriteArgs(
         *(qkv, qkv.stride(0), len(rows), rows.positions, rows.slot_mapping, cache, cache.stride(1)),
         *(heads.queries, heads.kv, heads.size, padded(heads.size), heads.rope, heads.rope.shape[1]),
         *norms[0],

@@ -18,7 +18,7 @@ PIECE = 2**18  # floats in an item
 BLOCKS, REPEATS, ROUNDS = 4, 1000, 5
 
 
-class Read(NamedTuple):
+class ReadArgs(NamedTuple):
     source: Any
     streams: int  # read side by side; some processors need several to reach their bandwidth
 
@@ -35,7 +35,7 @@ def read_piece(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     store(scratch, 0, sums)
 
 
-class Multiply(NamedTuple):
+class MultiplyArgs(NamedTuple):
     panel: Any
 
 
@@ -56,11 +56,11 @@ def _best_seconds(kernels: CpuKernels, call: Call) -> float:
 
 
 def measure() -> tuple[float, float]:
-    """Bytes/s read from memory, and FLOP/s of the default product on data in the first-level cache."""
+    """Bytes/s read from memory, and FLOP/s of the default GEMM on data in the first-level cache."""
     kernels, cores = CpuKernels(), usable_cores()
     source = lazy_zeros((READ_BYTES // 4,), torch.float32, huge=True).fill_(1)
-    reads = [Call(read_piece, Read(source, streams), len(source) // PIECE, 4 * WIDTH) for streams in (1, 2, 4)]
+    reads = [Call(read_piece, ReadArgs(source, streams), len(source) // PIECE, 4 * WIDTH) for streams in (1, 2, 4)]
     bandwidth = READ_BYTES / min(_best_seconds(kernels, call) for call in reads)
     panel = torch.zeros(BLOCKS * BLOCK * PANEL, dtype=torch.bfloat16 if FAST_BF16_DOT else torch.float32)
-    products = Call(multiply_in_cache, Multiply(panel), 16 * cores, 4 * TILE * (PANEL + BLOCKS * BLOCK))
-    return bandwidth, 2 * TILE * len(panel) * REPEATS * products.items / _best_seconds(kernels, products)
+    gemms = Call(multiply_in_cache, MultiplyArgs(panel), 16 * cores, 4 * TILE * (PANEL + BLOCKS * BLOCK))
+    return bandwidth, 2 * TILE * len(panel) * REPEATS * gemms.items / _best_seconds(kernels, gemms)

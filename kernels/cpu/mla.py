@@ -1,4 +1,4 @@
-"""Latent attention over compressed pages, for a tile of one row's heads at a time.
+"""Multi-head latent attention (MLA) over compressed pages, for a tile of one row's heads at a time.
 
 A page is [PAGE_TOKENS][entry], and an entry is the latent and then the rotated key, each padded. An int8 entry ends
 with a float32 scale for each of the two. The latent is stored once, and serves as both key and value.
@@ -28,7 +28,7 @@ def entry_elements(rank: int, rotated: int, dtype: torch.dtype) -> int:
     return padded(rank) + padded(rotated) + (8 if dtype == torch.int8 else 0)
 
 
-class MLAWrite(NamedTuple):
+class MLAWriteArgs(NamedTuple):
     kv: Any
     kv_stride: int
     rotary: Any
@@ -57,7 +57,7 @@ def mla_write_call(kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cach
         *(kv, kv.stride(0), rotary, rotary.stride(0), rows.positions, rows.slot_mapping),
         *(heads.rope, heads.norm.weight, float(heads.norm.eps), *_geometry(heads, cache)),
     )
-    return Call(mla_write, MLAWrite(*values), len(rows))
+    return Call(mla_write, MLAWriteArgs(*values), len(rows))
 
 
 def mla_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -77,7 +77,7 @@ def mla_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
         scales[0], scales[1] = latent_scale, key_scale
 
 
-class MLAAttention(NamedTuple):
+class MLAAttentionArgs(NamedTuple):
     absorbed: Any
     absorbed_stride: int
     rotary: Any
@@ -107,7 +107,7 @@ def mla_attention_call(
         *(absorbed, absorbed.stride(0), rotary, rotary.stride(0), out, out.stride(0), rows.slots, rows.horizons),
         *(pages, pages.stride(0), float(heads.scale), heads.first_key, *_geometry(heads, cache)),
     )
-    arguments = MLAAttention(*values)
+    arguments = MLAAttentionArgs(*values)
     floats = WIDTH + TILE * arguments.scales_at + pages.shape[1] * PAGE_SCORES
     return Call(mla_attention, arguments, len(rows) * -(-heads.queries // TILE), 4 * floats)
 

@@ -1,4 +1,4 @@
-"""Routing, products with a stack of matrices, and the weighted sum of their results.
+"""MoE: routing, the GEMM with a stack of matrices, and the weighted sum of their results.
 
 The rows that picked one matrix are gathered into tiles, so its weights are read once. A tile's other rows never
 change a row's sums, so routing cannot make a result depend on the batch.
@@ -7,23 +7,28 @@ change a row's sums, so routing cannot make a result depend on the batch.
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from twostroke.kernels.cpu.compiler import inline
-from twostroke.kernels.cpu.linear import BAND_BYTES, SUMS, finish_tile, multiply_tile, stage_row, staged_type
+from twostroke.kernels.cpu.gemm import (
+    GemmArgs,
+    aligned,
+    band_bytes,
+    finish_row,
+    gemm_args,
+    lay_out_band,
+    multiply_strip,
+    stage_row,
+)
 from twostroke.kernels.cpu.native import pointer_like, present
-from twostroke.kernels.cpu.packing import GATED_RUN, STRIP
-from twostroke.kernels.cpu.processor import PANEL, TILE
-from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
-from twostroke.kernels.cpu.tiles import BLOCK
+from twostroke.kernels.cpu.tape import NO_INTS, Call
 from twostroke.kernels.cpu.vector import WIDTH, exp, fma, larger, largest, load_upto, spread, store_upto, total
 from twostroke.kernels.interface import Matrix, Routing
 
 LOWEST = -1e30  # a rank that stands in for NaN, and still beats an expert that may not be picked
 
 
-class Route(NamedTuple):
+class RouteArgs(NamedTuple):
     logits: Any
     stride: int
     experts: int
@@ -41,7 +46,7 @@ class Route(NamedTuple):
 
 
 def route_call(logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> Call:
-    arguments = Route(
+    arguments = RouteArgs(
         *(logits, logits.stride(0), logits.shape[1], routing.bias, routing.sigmoid, routing.groups, routing.top_groups),
         *(routing.normalise, float(routing.scale), picks, picks.stride(0), weights, weights.stride(0), picks.shape[1]),
     )
@@ -106,51 +111,17 @@ def route(arguments: Any, item: int, previous: int, scratch: Any) -> None:
         weights[place] = scores[picks[place]] * (a.scale / picked if a.normalise else a.scale)
 
 
-class GroupedLinear(NamedTuple):
-    """From `inputs` on, the fields are those that the helpers of `linear.py` read."""
-
-    x: Any
-    x_stride: int
-    part_stride: int
-    picks: Any
-    picks_stride: int
-    parts: int
-    rows: int
-    band: int  # an item is one matrix, one band of the rows that picked it, and one strip of columns
-    row_stride: int  # of `out`
-    inputs: int
-    outputs: int
-    blocks: int
-    strips: int
-    out: Any
-    out_stride: int
-    weights: Any
-    pace: int
-    scales: Any
-    bias: Any
-    norm: Any
-    eps: float
-    gated: bool
-    add: bool
-    staged_type: Any
-    int_type: Any
+_PICKS = {"picks": Any, "picks_stride": int, "parts": int, "part_stride": int}
+GroupedGemmArgs = NamedTuple("GroupedGemmArgs", [*GemmArgs.__annotations__.items(), *_PICKS.items()])  # type: ignore[misc]
 
 
 def grouped_linear_call(x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, bf16_dot: bool) -> Call:
-    rows, blocks, staged = len(x), -(-stack.inputs // BLOCK), staged_type(stack, bf16_dot)
-    tile_bytes = TILE * blocks * (BLOCK * staged.itemsize + 8)
-    band = min(rows, TILE * max(4, BAND_BYTES // tile_bytes))
-    strips = -(-stack.outputs // (GATED_RUN if stack.gated else STRIP))
-    values: tuple[Any, ...] = (
-        *(x, x.stride(0), stack.inputs if x.shape[1] > stack.inputs else 0),
-        *((NO_INTS, 0) if picks is None else (picks, picks.stride(0))),
-        *(out.shape[1] // stack.outputs, rows, band, out.stride(0), stack.inputs, stack.outputs, blocks, strips),
-        *(out, 1, stack.data, stack.data.shape[-1] * stack.data.element_size()),
-        NO_FLOATS if stack.scales is None else stack.scales,
-        *(NO_FLOATS, NO_FLOATS, 0.0, stack.gated, False, torch.empty(0, dtype=staged), NO_INTS),
-    )
-    scratch = 4 * (SUMS + BLOCK + band + 3 * WIDTH) + -(-band // TILE) * tile_bytes
-    return Call(grouped_linear, GroupedLinear(*values), len(stack.data) * -(-rows // band) * strips, scratch)
+    """An item is one matrix, one band of the rows that picked it, and one strip of columns."""
+    a = gemm_args(x, stack, out, None, add=False, bf16_dot=bf16_dot)
+    picked = (NO_INTS, 0) if picks is None else (picks, picks.stride(0))
+    parts = out.shape[1] // stack.outputs, stack.inputs if x.shape[1] > stack.inputs else 0
+    items, scratch = len(stack.data) * -(-a.rows // a.band) * a.strips, 4 * (a.band + WIDTH) + band_bytes(a)
+    return Call(grouped_linear, GroupedGemmArgs(*a, *picked, *parts), items, scratch)  # type: ignore[call-arg]
 
 
 @inline
@@ -167,43 +138,27 @@ def list_members(a: Any, matrix: int, band: int, members: Any) -> None:
     members[0] = count
 
 
-@inline
-def aligned(floats: int) -> int:
-    return (floats + WIDTH - 1) // WIDTH * WIDTH
-
-
 def grouped_linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
     group, strip = divmod(item, a.strips)
-    matrix, band = divmod(group, (a.rows + a.band - 1) // a.band)
-    sums, spare, members = scratch, scratch + SUMS, pointer_like(scratch + (SUMS + BLOCK), a.int_type)
-    fresh = previous < 0 or previous // a.strips != group
+    matrix, number = divmod(group, (a.rows + a.band - 1) // a.band)
+    members, fresh = pointer_like(scratch, a.int_type), previous < 0 or previous // a.strips != group
     if fresh:
-        list_members(a, matrix, band, members)
-    count = int(members[0])
-    if count == 0:
+        list_members(a, matrix, number, members)
+    if members[0] == 0:
         return
-    tiles = (count + TILE - 1) // TILE
-    height = (count + tiles - 1) // tiles
-    tile_steps, tile_size = a.blocks * 2 * TILE, a.blocks * TILE * BLOCK
-    steps = scratch + (SUMS + BLOCK + aligned(a.band + 1))
-    staged = pointer_like(steps + aligned(tiles * tile_steps), a.staged_type)
+    band = lay_out_band(a, np.int64(members[0]), scratch + aligned(a.band + 1))
     if fresh:
-        for member in range(count):
-            (tile, place), (row, part) = divmod(member, height), divmod(members[1 + member], a.parts)
-            x = a.x + (row * a.x_stride + part * a.part_stride)
-            stage_row(a, x, staged + (tile * tile_size + place * BLOCK), steps + (tile * tile_steps + 2 * place), spare)
-    for tile in range(tiles):
-        used = min(height, count - tile * height)
-        for half in range(STRIP // PANEL):
-            panel, out = (matrix * a.strips + strip) * (STRIP // PANEL) + half, sums + half * TILE * PANEL
-            multiply_tile(a, panel, staged + tile * tile_size, steps + tile * tile_steps, used, tile, tiles, out)
-        for place in range(used):
-            row, part = divmod(members[1 + tile * height + place], a.parts)
-            finish_tile(a, sums + place * PANEL, strip, row * a.row_stride + part * a.outputs, 1)
+        for member in range(band.rows):
+            row, part = divmod(members[1 + member], a.parts)
+            stage_row(a, band, member, a.x + (row * a.x_stride + part * a.part_stride))
+    for tile in range(band.tiles):
+        for place in range(multiply_strip(a, band, tile, matrix * a.strips + strip)):
+            row, part = divmod(members[1 + tile * band.height + place], a.parts)
+            finish_row(a, band, place, strip, a.out + (row * a.out_stride + part * a.outputs))
 
 
-class Mix(NamedTuple):
+class MixArgs(NamedTuple):
     parts: Any
     parts_stride: int
     weights: Any
@@ -217,7 +172,7 @@ class Mix(NamedTuple):
 
 def mix_call(parts: Tensor, weights: Tensor, out: Tensor, add: bool) -> Call:
     sources = parts, parts.stride(0), weights, weights.stride(0), weights.shape[1]
-    return Call(mix, Mix(*sources, out, out.stride(0), out.shape[1], add), len(out))
+    return Call(mix, MixArgs(*sources, out, out.stride(0), out.shape[1], add), len(out))
 
 
 def mix(arguments: Any, item: int, previous: int, scratch: Any) -> None:

@@ -13,7 +13,7 @@ from twostroke.kernels.interface import Rows
 from twostroke.kernels.recall import LONGEST_MATCH, WINDOW, Recall
 
 
-class Search(NamedTuple):
+class RecallArgs(NamedTuple):
     hidden: Any
     hidden_stride: int
     width: int
@@ -40,7 +40,7 @@ def recall_call(hidden: Tensor, bonuses: Tensor, rows: Rows, recall: Recall, log
         *(rows.slots, rows.positions, tokens, tokens.stride(0), recall.columns, recall.output, recall.output.stride(0)),
         *(logits, logits.stride(0), recalled, recalled.stride(0), recalled.shape[1]),
     )
-    return Call(search, Search(*values), len(rows), 4 * len(recall.columns))
+    return Call(search, RecallArgs(*values), len(rows), 4 * len(recall.columns))
 
 
 @inline

@@ -14,7 +14,7 @@ from twostroke.kernels.interface import FIELDS, Norm, Rows, Slots
 ROWS_PER_ITEM = 16
 
 
-class Move(NamedTuple):
+class MoveArgs(NamedTuple):
     source: Any
     source_stride: int
     source_index: Any
@@ -33,7 +33,7 @@ def move_call(
     rows = len(source if len(out_index) else out)
     weight, eps = (NO_FLOATS, 0.0) if norm is None else (norm.weight, float(norm.eps))
     ends = source, source.stride(0), source_index, out, out.stride(0), out_index
-    return Call(move, Move(*ends, rows, out.shape[1], weight, eps), -(-rows // ROWS_PER_ITEM))
+    return Call(move, MoveArgs(*ends, rows, out.shape[1], weight, eps), -(-rows // ROWS_PER_ITEM))
 
 
 def move(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -51,7 +51,7 @@ def move(arguments: Any, item: int, previous: int, scratch: Any) -> None:
             store_upto(out, at, a.width, values)
 
 
-class LayOut(NamedTuple):
+class LayOutArgs(NamedTuple):
     fields: Any
     slot_tokens: Any
     token_stride: int
@@ -70,7 +70,7 @@ def lay_out_call(rows: Rows, offsets: Tensor, tokens_per_entry: int) -> Call:
     state = rows.state
     tables = state.fields, state.tokens, state.tokens.stride(0), state.pages, state.pages.stride(0)
     outputs = rows.positions, rows.tokens, rows.slot_mapping
-    return Call(lay_out, LayOut(*tables, len(rows), rows.slots, offsets, *outputs, tokens_per_entry), 1)
+    return Call(lay_out, LayOutArgs(*tables, len(rows), rows.slots, offsets, *outputs, tokens_per_entry), 1)
 
 
 def lay_out(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -85,7 +85,7 @@ def lay_out(arguments: Any, item: int, previous: int, scratch: Any) -> None:
         a.slot_mapping[row] = entry if written else -1
 
 
-class Accept(NamedTuple):
+class AcceptArgs(NamedTuple):
     runs: Any
     requests: int
     chosen: Any
@@ -104,7 +104,7 @@ class Accept(NamedTuple):
 def accept_call(runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last: Tensor, emitted: Tensor) -> Call:
     values: list[Any] = [runs, len(runs), chosen, state.fields, state.tokens, state.tokens.stride(0)]
     values += features, features.stride(0), last, last.stride(0), features.shape[1], emitted, emitted.stride(0)
-    return Call(accept, Accept(*values), 1)
+    return Call(accept, AcceptArgs(*values), 1)
 
 
 def accept(arguments: Any, item: int, previous: int, scratch: Any) -> None:

@@ -36,7 +36,7 @@ from twostroke.kernels.noise import GOLDEN, MIX_FIRST, MIX_SECOND, UNIFORM_BITS
 BELOW_ANY_GUMBEL = -3.0
 
 
-class Sample(NamedTuple):
+class SampleArgs(NamedTuple):
     logits: Any
     stride: int
     columns: int
@@ -62,7 +62,7 @@ def sample_call(logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft
         *((NO_INTS, NO_FLOATS) if draft is None else (draft.token_ids, draft.confidence)),
         *((NO_INTS, 0, 0) if recalled is None else (recalled, recalled.stride(0), recalled.shape[1])),
     )
-    return Call(sample, Sample(*values), len(logits))
+    return Call(sample, SampleArgs(*values), len(logits))
 
 
 @intrinsic

@@ -1,7 +1,7 @@
 """Finds a row's largest logit while reading half the bytes, and changes no choice.
 
 An int8 copy of the matrix gives every logit to within a proven bound. Only the strips of columns that could still hold
-the largest are then multiplied exactly, by the code of `linear.py`, so they get the bits that it would give them.
+the largest are then multiplied exactly, by the code of `gemm.py`, so they get the bits that it would give them.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twostroke.kernels.cpu.compiler import inline
-from twostroke.kernels.cpu.linear import SUMS, Linear, finish_tile, linear_call, multiply_tile, stage_row
-from twostroke.kernels.cpu.native import pointer_like
+from twostroke.kernels.cpu.gemm import (
+    GemmArgs,
+    band_bytes,
+    finish_row,
+    gemm_args,
+    lay_out_band,
+    multiply_strip,
+    stage_row,
+)
 from twostroke.kernels.cpu.packing import QUANTIZED_AT_ONCE, STRIP, quantize
-from twostroke.kernels.cpu.processor import PANEL, TILE
 from twostroke.kernels.cpu.tape import Call
 from twostroke.kernels.cpu.tiles import BLOCK
 from twostroke.kernels.cpu.vector import WIDTH, fma, larger, largest, load_upto, spread, total
@@ -26,7 +32,7 @@ INPUT_ERROR = BLOCK**0.5 / 2 / 32767  # of a block that is rounded to int16, as 
 SUM_ERROR = 2.0**-23  # that each term adds to the two float32 sums, as a share of |x| |w|
 MARGIN = 1.01  # for the rounding of the bound itself
 
-Refine = NamedTuple("Refine", [*Linear.__annotations__.items(), ("errors", Any)])  # type: ignore[misc]
+RefineArgs = NamedTuple("RefineArgs", [*GemmArgs.__annotations__.items(), ("errors", Any)])  # type: ignore[misc]
 
 
 def strip_errors(weight: Tensor) -> Tensor:
@@ -41,9 +47,9 @@ def strip_errors(weight: Tensor) -> Tensor:
 
 
 def refine_call(x: Tensor, matrix: Matrix, errors: Tensor, out: Tensor) -> Call:
-    """Follows a product with the int8 copy, which left its logits in `out`."""
-    exact = linear_call(x[:1], matrix, out, None, add=False, bf16_dot=False)
-    return Call(refine, Refine(*exact.arguments, errors), len(x), exact.scratch)  # type: ignore[call-arg]
+    """Follows a GEMM with the int8 copy, which left its logits in `out`."""
+    exact = gemm_args(x[:1], matrix, out, None, add=False, bf16_dot=False)
+    return Call(refine, RefineArgs(*exact, errors), len(x), band_bytes(exact))  # type: ignore[call-arg]
 
 
 @inline
@@ -67,9 +73,8 @@ def strip_peak(logits: Any, strip: int, outputs: int) -> Any:
 def refine(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
     x, logits = a.x + item * a.x_stride, a.out + item * a.out_stride
-    sums, spare, steps = scratch, scratch + SUMS, scratch + (SUMS + BLOCK)
-    staged = pointer_like(steps + (a.blocks * 2 * TILE + WIDTH - 1) // WIDTH * WIDTH, a.staged_type)
-    stage_row(a, x, staged, steps, spare)
+    band = lay_out_band(a, 1, scratch)
+    stage_row(a, band, 0, x)
     length, lows = length_of(x, a.inputs), spread(-np.inf)
     for strip in range(a.strips):
         lows = larger(strip_peak(logits, strip, a.outputs) - length * a.errors[strip], lows)
@@ -77,6 +82,5 @@ def refine(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     for strip in range(a.strips):
         # Put so that a NaN has every strip multiplied exactly.
         if not largest(strip_peak(logits, strip, a.outputs)) + length * a.errors[strip] < reached:
-            for part in range(STRIP // PANEL):
-                multiply_tile(a, strip * (STRIP // PANEL) + part, staged, steps, 1, 0, 1, sums + part * TILE * PANEL)
-            finish_tile(a, sums, strip, item, 1)
+            multiply_strip(a, band, 0, strip)
+            finish_row(a, band, 0, strip, logits)

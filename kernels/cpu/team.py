@@ -136,11 +136,11 @@ def _native(function: Any) -> Any:
 
 
 class Team:
-    def __init__(self, threads: int, rivals: CoreSharing) -> None:
+    def __init__(self, threads: int, sharing: CoreSharing) -> None:
         self.threads = threads
         self._lock = threading.Lock()
         self._control = lazy_bytes(8 * (HELPERS + LINE * threads)).numpy().view(np.int64)
-        self._control[: SEAT + 1] = threads, max(threads, usable_cores()), rivals.address, rivals.seat
+        self._control[: SEAT + 1] = threads, max(threads, usable_cores()), sharing.address, sharing.seat
         self._control_address = self._control.ctypes.data
         self._lead = _native(lead)
         self._scratch, self._scratch_bytes = lazy_bytes(64), 0
@@ -177,7 +177,7 @@ class Team:
 @functools.cache
 def shared_team(threads: int) -> Team:
     """Helper threads never end, so a process keeps one team of each size."""
-    return Team(threads, _rivals())
+    return Team(threads, _core_sharing())
 
 
-_rivals = functools.cache(CoreSharing)
+_core_sharing = functools.cache(CoreSharing)

@@ -1,4 +1,4 @@
-"""The inner loops of every product: up to TILE rows by PANEL columns of sums, held in registers.
+"""The inner loops of every GEMM, and of attention: up to TILE rows by PANEL columns of sums, held in registers.
 
 Each sum runs over its inputs in order, whatever the tile's height, which is what makes a row's bits its own.
 """
@@ -26,26 +26,24 @@ PAGES_AHEAD = 2
 class Sums:
     def __init__(self, b: Any, height: int, initial: Callable[[int], Any] = lambda row: constant(F32, 0.0, LANES)):
         self.b = b
-        self.slot_mapping = [
-            [cgutils.alloca_once(b, start.type) for _ in HALVES] for start in map(initial, range(height))
-        ]
-        for row, slot_mapping in enumerate(self.slot_mapping):
-            for cell in slot_mapping:
-                b.store(initial(row), cell)
+        self.rows = [[cgutils.alloca_once(b, start.type) for _ in HALVES] for start in map(initial, range(height))]
+        for row, registers in enumerate(self.rows):
+            for register in registers:
+                b.store(initial(row), register)
 
     def add(
         self, inputs: Callable[[int], Any], columns: Sequence[Any], multiply: Callable[..., Any] = emit_fma
     ) -> None:
         """sums[row] += inputs(row) * columns"""
-        for row, slot_mapping in enumerate(self.slot_mapping):
+        for row, registers in enumerate(self.rows):
             spread = emit_spread(self.b, inputs(row), LANES)
-            for column, cell in zip(columns, slot_mapping, strict=True):
-                self.b.store(multiply(self.b, column, spread, self.b.load(cell)), cell)
+            for column, register in zip(columns, registers, strict=True):
+                self.b.store(multiply(self.b, column, spread, self.b.load(register)), register)
 
     def write(self, places: Sequence[Any], stride: Any) -> None:
-        for row, slot_mapping in enumerate(self.slot_mapping):
-            for place, cell in zip(places, slot_mapping, strict=True):
-                emit_raw_store(self.b, self.b.gep(place, [self.b.mul(I64(row), stride)]), self.b.load(cell))
+        for row, registers in enumerate(self.rows):
+            for place, register in zip(places, registers, strict=True):
+                emit_raw_store(self.b, self.b.gep(place, [self.b.mul(I64(row), stride)]), self.b.load(register))
 
 
 def each_height(b: Any, rows: Any) -> Iterator[int]:
@@ -146,7 +144,7 @@ def multiply_panel(
         if whole:
             steps = at(b, steps, block, 2 * TILE)
             offset = reader(b, at(b, steps, 1), 2, I32) if inputs == types.int8 else lambda row: I32(0)
-            block_sums = Sums(b, len(sums.slot_mapping), lambda row: emit_spread(b, offset(row), LANES))
+            block_sums = Sums(b, len(sums.rows), lambda row: emit_spread(b, offset(row), LANES))
         with cgutils.for_range(b, I64(BLOCK // per_lane)) as step:
             count = b.add(b.mul(block, I64(BLOCK // per_lane)), step.index)
             coming = b.gep(b.bitcast(ahead, I8.as_pointer()), [b.mul(count, pace)])
@@ -155,12 +153,11 @@ def multiply_panel(
             x = at(b, at(b, staged, block, TILE * BLOCK), step.index, per_lane)
             emit_step(b, block_sums, x, at(b, panel, count, PANEL * per_lane), scale)
         if whole:
-            for row, (slot_mapping, block_cells) in enumerate(
-                zip(sums.slot_mapping, block_sums.slot_mapping, strict=True)
-            ):
+            for row, (registers, of_block) in enumerate(zip(sums.rows, block_sums.rows, strict=True)):
                 own = emit_spread(b, reader(b, steps, 2)(row), LANES)
-                for cell, block_cell, by in zip(slot_mapping, block_cells, scale, strict=True):
-                    b.store(emit_fma(b, b.fmul(b.sitofp(b.load(block_cell), FLOATS), by), own, b.load(cell)), cell)
+                for register, exact, by in zip(registers, of_block, scale, strict=True):
+                    scaled = b.fmul(b.sitofp(b.load(exact), FLOATS), by)
+                    b.store(emit_fma(b, scaled, own, b.load(register)), register)
 
     def emit(b: Any, *values: Any) -> None:
         rows, blocks, out = values[0], values[5], values[-1]

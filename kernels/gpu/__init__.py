@@ -12,9 +12,9 @@ from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.gpu import moe, rope, rowwise, sampling, slots
 from twostroke.kernels.gpu.attention import Problem, attend
 from twostroke.kernels.gpu.device import Device
-from twostroke.kernels.gpu.gemm import product
+from twostroke.kernels.gpu.gemm import gemm
 from twostroke.kernels.gpu.graphs import Graphs
-from twostroke.kernels.gpu.linear import Linear
+from twostroke.kernels.gpu.linear import GemmDispatch
 from twostroke.kernels.gpu.pages import WORD_BYTES, move_pages, page_bytes
 from twostroke.kernels.interface import Heads, Kernels, Matrix, MLAHeads, Norm, Proposal, Routing, Rows, Slots
 
@@ -29,10 +29,8 @@ class GpuKernels(Kernels):
         mode = "reproducible" if reproducible else "fastest"
         self.arithmetic = f"{self.kv_layout}/{mode}/{gpu.chip.name}/triton {triton.__version__}"
         self.graphs = Graphs(gpu)
-        self._linear = Linear(gpu, reproducible)
+        self._gemm = GemmDispatch(gpu, reproducible)
         self._weights: list[tuple[weakref.ref[Tensor], bool]] = []
-
-    # Memory
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         if int8:
@@ -44,10 +42,10 @@ class GpuKernels(Kernels):
         return Matrix(data, outputs // 2 if gated else outputs, inputs, gated, bias)
 
     def tune(self) -> None:
-        """Pick the fastest products for the matrices made so far. Call it before the first step."""
+        """Pick the fastest GEMMs for the matrices made so far. Call it before the first step."""
         if not self.reproducible and self.dtype != torch.float32:  # float32 is for tests, not for speed
             alive = [(data, gated) for held, gated in self._weights if (data := held()) is not None]
-            self._linear.tune([Matrix(data, len(data) // (1 + gated), data.shape[1], gated) for data, gated in alive])
+            self._gemm.tune([Matrix(data, len(data) // (1 + gated), data.shape[1], gated) for data, gated in alive])
 
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         return self.zeros(pages, 2 * kv_heads, PAGE_TOKENS, head_size, dtype=self.dtype)
@@ -76,8 +74,6 @@ class GpuKernels(Kernels):
             packed = packed.clone(memory_format=torch.contiguous_format)
         move_pages(self.gpu, caches, pages, packed, pack=False)
 
-    # Recording
-
     def bucket(self, count: int) -> int:
         """Powers of two while rows are all but free, then steps of about the height of a tile."""
         if count <= 32:
@@ -93,8 +89,6 @@ class GpuKernels(Kernels):
 
     def call(self, function: Callable[[], None]) -> None:
         self.gpu.run(function)
-
-    # Operations
 
     def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
         slots.lay_out(self.gpu, rows, offsets, tokens_per_entry)
@@ -113,7 +107,7 @@ class GpuKernels(Kernels):
             normalised = self.gpu.scratch("normalised", x.numel(), x.dtype).view(x.shape)
             self.norm(x, norm, normalised)
             x = normalised
-        self._linear(x, matrix, out, add)
+        self._gemm(x, matrix, out, add)
 
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
         rope.rope_write(self.gpu, qkv, rows, heads, cache)
@@ -121,27 +115,6 @@ class GpuKernels(Kernels):
     def attention(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> None:
         problem = Problem(heads.queries, heads.kv, heads.size, heads.scale, heads.first_key, heads.window)
         attend(self.gpu, problem, qkv, None, rows, cache, out, self.reproducible)
-
-    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
-        sampling.sample(self.gpu, logits, rows, picks, chosen, draft)
-
-    def accept(
-        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
-    ) -> None:
-        slots.accept(self.gpu, runs, chosen, state, features, last_features, emitted)
-
-    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
-        moe.route(self.gpu, logits, routing, picks, weights)
-
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
-        if picks is None:
-            product(self.gpu, x, stack, out, False, self._linear.own_tile(stack, len(x)))
-        else:
-            rows_each = triton.cdiv(picks.numel(), len(stack.data))
-            moe.picked_product(self.gpu, x, stack, picks, out, self._linear.own_tile(stack, rows_each))
-
-    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
-        rowwise.mix(self.gpu, parts, weights, out, add)
 
     def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
         rope.mla_write(self.gpu, kv, rotary, rows, heads, cache)
@@ -151,3 +124,24 @@ class GpuKernels(Kernels):
     ) -> None:
         problem = Problem(heads.queries, 1, heads.rank, heads.scale, heads.first_key, rotated=heads.rotated)
         attend(self.gpu, problem, absorbed, rotary, rows, cache, out, self.reproducible)
+
+    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+        moe.route(self.gpu, logits, routing, picks, weights)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+        if picks is None:
+            gemm(self.gpu, x, stack, out, False, self._gemm.own_tile(stack, len(x)))
+        else:
+            rows_each = triton.cdiv(picks.numel(), len(stack.data))
+            moe.grouped_gemm(self.gpu, x, stack, picks, out, self._gemm.own_tile(stack, rows_each))
+
+    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
+        rowwise.mix(self.gpu, parts, weights, out, add)
+
+    def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
+        sampling.sample(self.gpu, logits, rows, picks, chosen, draft)
+
+    def accept(
+        self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
+    ) -> None:
+        slots.accept(self.gpu, runs, chosen, state, features, last_features, emitted)

@@ -1,6 +1,6 @@
 # Triton gives annotations a meaning of its own, so kernels have none but constexpr.
 # mypy: allow-untyped-defs
-"""Paged attention over a ragged batch, grouped-query or latent, for prompts, decoding and verification alike.
+"""Paged attention over a ragged batch, GQA or MLA, for prompts, decoding and verification alike.
 
 A lane is one query head of one row. A program takes a tile of one request's lanes that share a KV head, so that drafts
 and grouped heads read the keys once. When that makes too few programs, the keys are split among several, and a second
@@ -36,7 +36,7 @@ def attention_kernel(
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROTATED: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, ROTARY_COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """With `rotary`, attention is latent: a key has ROTATED more columns, and its first SIZE are the value too."""
+    """With `rotary`, it is MLA: a key has ROTATED more columns, and its first SIZE are the value too."""
     if EARLY:
         await_inputs()
     # Later tiles of a prompt see more keys, so they go first. Request i owns tiles from its first lane // LANES + i.
@@ -140,7 +140,7 @@ class Problem:
     scale: float
     first_key: int
     window: int = 0
-    rotated: int = 0  # further columns of a latent key
+    rotated: int = 0  # further columns of MLA's keys
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 # Triton gives annotations a meaning of its own, so kernels have none but constexpr.
 # mypy: allow-untyped-defs
-"""Matrix products in Triton, with the bias, the gated activation and the residual sum fused in.
+"""GEMM in Triton, with the bias, the gated activation and the residual sum fused in.
 
 One program sums a whole output, in order along the inputs. So under one tile a row's bits depend on that row alone.
 """
@@ -17,7 +17,7 @@ from twostroke.kernels.gpu.launching import await_inputs, prefetch
 from twostroke.kernels.gpu.rowwise import swiglu
 from twostroke.kernels.interface import Matrix
 
-FEW_ROWS = 16  # up to here a product is one row of tiles, and costs what reading the weights costs
+FEW_ROWS = 16  # up to here a GEMM is one row of tiles, and costs what reading the weights costs
 WARP_OUTPUTS = 16 * 8  # of the smallest matrix instruction; warps beyond that would repeat each other
 LINE = tl.constexpr(64)  # 16-bit values in a cache line
 PREFETCHED_LINES = tl.constexpr(256)
@@ -100,7 +100,7 @@ def multiply(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_kernel(
+def gemm_kernel(
     x, x_stride, x_part_stride, weight, weight_part_stride, bias, out, out_stride, rows,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
@@ -126,12 +126,12 @@ def part_stride(x: Tensor, matrix: Matrix) -> int:
     return 0 if x.shape[1] == matrix.inputs else matrix.inputs
 
 
-def product(device: Device, x: Tensor, matrix: Matrix, out: Tensor, add: bool, tile: Tile) -> None:
+def gemm(device: Device, x: Tensor, matrix: Matrix, out: Tensor, add: bool, tile: Tile) -> None:
     """`matrix` may be a stack, whose outputs go side by side."""
     constants, rows = tile.constants(device.chip, matrix), len(x)
     parts = out.shape[1] // matrix.outputs
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(matrix.outputs, constants["COLUMNS"]), parts
     device.launch(
-        product_kernel, grid, x, x.stride(0), part_stride(x, matrix), matrix.data, matrix.data.stride(0), matrix.bias,
+        gemm_kernel, grid, x, x.stride(0), part_stride(x, matrix), matrix.data, matrix.data.stride(0), matrix.bias,
         out, out.stride(0), rows, ADD=add, **constants,
     )  # fmt: skip

@@ -1,6 +1,6 @@
-"""Chooses between cuBLAS and the Triton product.
+"""Chooses between cuBLAS and the Triton GEMM.
 
-cuBLAS wins at many rows. At a few, a product is one pass over the weights, and the Triton kernel can do that with the
+cuBLAS wins at many rows. At a few, a GEMM is one pass over the weights, and the Triton kernel can do that with the
 activation fused in and an early launch. Which is faster there, and with what tile, is measured on the GPU at hand.
 """
 
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from twostroke.kernels.gpu import rowwise
 from twostroke.kernels.gpu.device import Device
-from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, invariant_tile, product
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, gemm, invariant_tile
 from twostroke.kernels.interface import Matrix
 
 log = logging.getLogger(__name__)
 
-TUNING_ROWS, TUNING_PRODUCTS = 4, 32
+TUNING_ROWS, TUNING_GEMMS = 4, 32
 Size = tuple[int, int, bool]
 
 
@@ -26,7 +26,7 @@ def size_of(matrix: Matrix) -> Size:
     return matrix.outputs, matrix.inputs, matrix.gated
 
 
-class Linear:
+class GemmDispatch:
     def __init__(self, device: Device, reproducible: bool) -> None:
         self._device = device
         self._reproducible = reproducible
@@ -36,7 +36,7 @@ class Linear:
         self._multiply(x, matrix, out, add, self._tile(x, matrix, out, add))
 
     def own_tile(self, matrix: Matrix, rows: int) -> Tile:
-        """The tile for a product that cuBLAS cannot do."""
+        """The tile for a GEMM that cuBLAS cannot do."""
         chip = self._device.chip
         return invariant_tile(chip, matrix) if self._reproducible else choose_tile(chip, matrix, rows)
 
@@ -52,7 +52,7 @@ class Linear:
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool, tile: Tile | None) -> None:
         device = self._device
         if tile is not None:
-            product(device, x, matrix, out, add, tile)
+            gemm(device, x, matrix, out, add, tile)
             return
         target = out
         if matrix.gated:
@@ -82,9 +82,9 @@ class Linear:
         x = torch.randn(TUNING_ROWS, alike[0].inputs, dtype=data.dtype, device=data.device)
         out = data.new_zeros(TUNING_ROWS, alike[0].outputs)
 
-        def products() -> None:
-            for index in range(TUNING_PRODUCTS):  # over every layer's matrix, or the weights would come from L2
+        def repeat() -> None:
+            for index in range(TUNING_GEMMS):  # over every layer's matrix, or the weights would come from L2
                 self._multiply(x, alike[index % len(alike)], out, False, tile)
 
         self._multiply(x, alike[0], out, False, tile)
-        return self._device.seconds(products) / TUNING_PRODUCTS
+        return self._device.seconds(repeat) / TUNING_GEMMS

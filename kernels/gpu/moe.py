@@ -1,6 +1,6 @@
 # Triton gives annotations a meaning of its own, so kernels have none but constexpr.
 # mypy: allow-untyped-defs
-"""Mixtures of experts: routing, and products grouped by expert. Grids follow from shapes alone, so graphs hold."""
+"""MoE: routing, and GEMMs grouped by expert. Grids follow from shapes alone, so graphs hold."""
 
 import torch
 import triton
@@ -35,8 +35,8 @@ def within_best_groups(ranks, expert, EXPERTS: tl.constexpr, GROUPS: tl.constexp
         group_rank = tl.where(group_of == group, best + second, group_rank)
     ahead = tl.full(ranks.shape, 0, tl.int32)
     for group in range(GROUPS):
-        rival = tl.max(tl.where(group_of == group, group_rank, float("-inf")), 1)[:, None]
-        ahead += ((rival > group_rank) | ((rival == group_rank) & (group < group_of))).to(tl.int32)
+        other = tl.max(tl.where(group_of == group, group_rank, float("-inf")), 1)[:, None]
+        ahead += ((other > group_rank) | ((other == group_rank) & (group < group_of))).to(tl.int32)
     return ahead < TOP_GROUPS
 
 
@@ -97,7 +97,7 @@ def list_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def experts_kernel(
+def grouped_gemm_kernel(
     x, x_stride, x_part_stride, weight, weight_stride, members, counts, out, out_stride, rows,
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, COUNTS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
@@ -134,7 +134,7 @@ def route(device: Device, logits: Tensor, routing: Routing, picks: Tensor, weigh
     )  # fmt: skip
 
 
-def picked_product(device: Device, x: Tensor, stack: Matrix, picks: Tensor, out: Tensor, tile: Tile) -> None:
+def grouped_gemm(device: Device, x: Tensor, stack: Matrix, picks: Tensor, out: Tensor, tile: Tile) -> None:
     (rows, count), experts = picks.shape, len(stack.data)
     members = device.scratch("expert members", experts * rows, torch.int32)
     counts = device.scratch("expert counts", experts, torch.int32)
@@ -142,7 +142,7 @@ def picked_product(device: Device, x: Tensor, stack: Matrix, picks: Tensor, out:
     constants = tile.constants(device.chip, stack)
     most_tiles = min(experts, rows * count) + rows * count // tile.rows
     device.launch(
-        experts_kernel, (most_tiles, triton.cdiv(stack.outputs, constants["COLUMNS"])),
+        grouped_gemm_kernel, (most_tiles, triton.cdiv(stack.outputs, constants["COLUMNS"])),
         x, x.stride(0), part_stride(x, stack), stack.data, stack.data.stride(0), members, counts, out, out.stride(0),
         rows, EXPERTS=experts, PICKS=count, COUNTS=triton.next_power_of_2(experts), **constants,
     )  # fmt: skip

@@ -2,7 +2,7 @@
 # mypy: allow-untyped-defs
 """Rotary positions, fused with the write to the KV cache.
 
-A page is [2 * kv heads, PAGE_TOKENS, size], keys before values; under latent attention, [PAGE_TOKENS, rank + rotated].
+A page is [2 * kv heads, PAGE_TOKENS, size], keys before values; under MLA, [PAGE_TOKENS, rank + rotated].
 """
 
 import triton
@@ -41,8 +41,8 @@ def rope_kernel(
     is_query, turns = head < QUERIES, head < QUERIES + KV
     is_key = turns & (head >= QUERIES)
     position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
-    cell = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
-    wanted = (row < rows) & (is_query | (cell >= 0))
+    entry = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
+    wanted = (row < rows) & (is_query | (entry >= 0))
 
     pair, tail = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
     in_pairs, in_tail = wanted & (pair < HALF), wanted & (tail < SIZE)
@@ -71,14 +71,14 @@ def rope_kernel(
     tl.store(source + tail, rest, in_tail & is_query)
     if KV > 0:
         is_cached = head >= QUERIES
-        target = cache + ((cell // PAGE_TOKENS * (2 * KV) + head - QUERIES) * PAGE_TOKENS + cell % PAGE_TOKENS) * SIZE
+        target = cache + ((entry // PAGE_TOKENS * (2 * KV) + head - QUERIES) * PAGE_TOKENS + entry % PAGE_TOKENS) * SIZE
         tl.store(target + pair, first, in_pairs & is_cached)
         tl.store(target + HALF + pair, second, in_pairs & is_cached)
         tl.store(target + tail, rest, in_tail & is_cached)
 
 
 @triton.jit(do_not_specialize=["positions", "slot_mapping", "rows"])
-def latent_kernel(
+def mla_write_kernel(
     kv, kv_stride, positions, slot_mapping, angles, angles_stride, gain, eps, cache, rows,
     RANK: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -87,10 +87,10 @@ def latent_kernel(
         await_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     position = tl.load(positions + row, row < rows, other=0).to(tl.int64)
-    cell = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
+    entry = tl.load(slot_mapping + row, row < rows, other=-1).to(tl.int64)
     column, pair = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PAIRS)[None, :]
-    in_rank, in_pairs = (cell >= 0) & (column < RANK), (cell >= 0) & (pair < HALF)
-    source, target = kv + row * kv_stride, cache + cell * (RANK + 2 * HALF)
+    in_rank, in_pairs = (entry >= 0) & (column < RANK), (entry >= 0) & (pair < HALF)
+    source, target = kv + row * kv_stride, cache + entry * (RANK + 2 * HALF)
 
     latent = tl.load(source + column, in_rank, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(latent * latent, 1) / RANK + eps)[:, None]
@@ -125,7 +125,7 @@ def mla_write(device: Device, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLA
     columns = triton.next_power_of_2(heads.rank)
     block = max(BLOCK // columns, 1)
     device.launch(
-        latent_kernel, (triton.cdiv(len(rows), block),),
+        mla_write_kernel, (triton.cdiv(len(rows), block),),
         kv, kv.stride(0), rows.positions, rows.slot_mapping, heads.rope, heads.rope.stride(0), *_gain(heads.norm),
         cache, len(rows), RANK=heads.rank, HALF=heads.rotated // 2, ROWS=block, COLUMNS=columns,
         PAIRS=triton.next_power_of_2(heads.rotated // 2),

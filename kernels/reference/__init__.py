@@ -41,6 +41,9 @@ class ReferenceKernels(Kernels):
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         return torch.zeros(pages, 2, PAGE_TOKENS, kv_heads, head_size)
 
+    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
+        return torch.zeros(pages, PAGE_TOKENS, rank + rotated)
+
     def lay_out(self, rows: Rows, offsets: Tensor, tokens_per_entry: int = 1) -> None:
         state = rows.state
         positions = state.fields[rows.slots, k.LENGTH] + offsets
@@ -72,11 +75,11 @@ class ReferenceKernels(Kernels):
             out[row] = out[row] + y if add else y
 
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
-        for row, (position, cell) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
+        for row, (position, entry) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
             queries, keys, values = qkv[row].view(-1, heads.size).split([heads.queries, heads.kv, heads.kv])
             queries.copy_(rotated(normalised(queries, heads.query_norm), heads.rope[position]))
-            if cell >= 0:
-                page, offset = divmod(cell, PAGE_TOKENS)
+            if entry >= 0:
+                page, offset = divmod(entry, PAGE_TOKENS)
                 cache[page, 0, offset] = rotated(normalised(keys, heads.key_norm), heads.rope[position])
                 cache[page, 1, offset] = values
 
@@ -89,6 +92,51 @@ class ReferenceKernels(Kernels):
             queries = qkv[row, : heads.queries * heads.size].view(heads.kv, -1, heads.size).clone()
             weights = (torch.einsum("hgd,thd->hgt", queries, keys) * heads.scale).softmax(-1)
             out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+
+    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
+        for row, (position, entry) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
+            queries = rotary[row].view(heads.queries, heads.rotated)
+            queries.copy_(rotated(queries, heads.rope[position]))
+            if entry >= 0:
+                latent, key = kv[row].split([heads.rank, heads.rotated])
+                values = torch.cat([normalised(latent, heads.norm), rotated(key, heads.rope[position])])
+                cache[divmod(entry, PAGE_TOKENS)] = values
+
+    def mla_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
+    ) -> None:
+        for row, (slot, horizon) in enumerate(zip(rows.slots.tolist(), rows.horizons.tolist(), strict=True)):
+            seen = torch.arange(min(heads.first_key, horizon + 1), horizon + 1)
+            entries = cache[rows.state.pages[slot, seen // PAGE_TOKENS], seen % PAGE_TOKENS]
+            queries = torch.cat([absorbed[row].view(heads.queries, -1), rotary[row].view(heads.queries, -1)], dim=1)
+            weights = (queries @ entries.T * heads.scale).softmax(-1)
+            out[row] = (weights @ entries[:, : heads.rank]).flatten()
+
+    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+        for row in range(len(logits)):
+            scores = logits[row].clone().sigmoid() if routing.sigmoid else logits[row].clone().softmax(0)
+            ranks = (scores + routing.bias).view(routing.groups, -1)
+            if routing.top_groups < routing.groups:
+                group_order = best(ranks.topk(2).values.sum(1), routing.groups)
+                ranks[group_order[routing.top_groups :]] = -torch.inf
+            picks[row] = best(ranks.flatten(), picks.shape[1])
+            picked = scores[picks[row]]
+            weights[row] = (picked / (picked.sum() + 1e-20) if routing.normalise else picked) * routing.scale
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+        inputs, outputs = x.split(stack.inputs, dim=1), out.split(stack.outputs, dim=1)
+        for row in range(len(x)):
+            for part, result in enumerate(outputs):
+                index = part if picks is None else int(picks[row, part])
+                scales = None if stack.scales is None else stack.scales[index]
+                matrix = Matrix(stack.data[index], stack.outputs, stack.inputs, stack.gated, scales=scales)
+                self.linear(inputs[part % len(inputs)][row : row + 1], matrix, result[row : row + 1])
+
+    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
+        total = torch.zeros_like(out)
+        for part, weight in zip(parts.split(out.shape[1], dim=1), weights.split(1, dim=1), strict=True):
+            total += part * weight
+        out.copy_(out + total if add else total)
 
     def sample(self, logits: Tensor, rows: Rows, picks: Tensor, chosen: Tensor, draft: Proposal | None = None) -> None:
         shared = torch.arange(logits.shape[1]) if draft is None else draft.token_ids
@@ -118,51 +166,3 @@ class ReferenceKernels(Kernels):
                 emitted[i, 1 : accepted + 2] = state.tokens[slot, new : new + accepted + 1]
             state.fields[slot, k.LENGTH] = new + accepted
             last_features[slot] = features[row + accepted]
-
-    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
-        return torch.zeros(pages, PAGE_TOKENS, rank + rotated)
-
-    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
-        for row in range(len(logits)):
-            scores = logits[row].clone().sigmoid() if routing.sigmoid else logits[row].clone().softmax(0)
-            ranks = (scores + routing.bias).view(routing.groups, -1)
-            if routing.top_groups < routing.groups:
-                group_order = best(ranks.topk(2).values.sum(1), routing.groups)
-                ranks[group_order[routing.top_groups :]] = -torch.inf
-            picks[row] = best(ranks.flatten(), picks.shape[1])
-            picked = scores[picks[row]]
-            weights[row] = (picked / (picked.sum() + 1e-20) if routing.normalise else picked) * routing.scale
-
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
-        inputs, outputs = x.split(stack.inputs, dim=1), out.split(stack.outputs, dim=1)
-        for row in range(len(x)):
-            for part, result in enumerate(outputs):
-                index = part if picks is None else int(picks[row, part])
-                scales = None if stack.scales is None else stack.scales[index]
-                matrix = Matrix(stack.data[index], stack.outputs, stack.inputs, stack.gated, scales=scales)
-                self.linear(inputs[part % len(inputs)][row : row + 1], matrix, result[row : row + 1])
-
-    def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
-        total = torch.zeros_like(out)
-        for part, weight in zip(parts.split(out.shape[1], dim=1), weights.split(1, dim=1), strict=True):
-            total += part * weight
-        out.copy_(out + total if add else total)
-
-    def mla_write(self, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> None:
-        for row, (position, cell) in enumerate(zip(rows.positions.tolist(), rows.slot_mapping.tolist(), strict=True)):
-            queries = rotary[row].view(heads.queries, heads.rotated)
-            queries.copy_(rotated(queries, heads.rope[position]))
-            if cell >= 0:
-                latent, key = kv[row].split([heads.rank, heads.rotated])
-                entry = torch.cat([normalised(latent, heads.norm), rotated(key, heads.rope[position])])
-                cache[divmod(cell, PAGE_TOKENS)] = entry
-
-    def mla_attention(
-        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
-    ) -> None:
-        for row, (slot, horizon) in enumerate(zip(rows.slots.tolist(), rows.horizons.tolist(), strict=True)):
-            seen = torch.arange(min(heads.first_key, horizon + 1), horizon + 1)
-            entries = cache[rows.state.pages[slot, seen // PAGE_TOKENS], seen % PAGE_TOKENS]
-            queries = torch.cat([absorbed[row].view(heads.queries, -1), rotary[row].view(heads.queries, -1)], dim=1)
-            weights = (queries @ entries.T * heads.scale).softmax(-1)
-            out[row] = (weights @ entries[:, : heads.rank]).flatten()

@@ -101,7 +101,7 @@ def main(chip, extent):
 
     chosen = {}
     for key, (kernel, arguments, constants) in gpu.variants.items():
-        forms = FORMS if kernel.__name__ in ("attention_kernel", "product_kernel") else ()
+        forms = FORMS if kernel.__name__ in ("attention_kernel", "gemm_kernel") else ()
         form = key if extent == "all" else (kernel.__name__, *map(constants.get, forms))
         chosen.setdefault(form, (kernel, arguments, constants))
     print(json.dumps({"late": late, "kernels": [describe(*variant) for variant in chosen.values()]}))

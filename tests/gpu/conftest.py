@@ -32,7 +32,7 @@ def one_pair():
 
 
 @pytest.fixture
-def even_products(monkeypatch):
+def even_gemms(monkeypatch):
     """The interpreter's tl.dot is numpy's BLAS, which unlike a GPU's rounds a row by its place in the tile."""
     if not ON_GPU:
         monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype)))

@@ -87,7 +87,7 @@ def test_attention_at_a_real_size(one_pair, size, runs):
     attention_case(one_pair, make_heads(32, 8, size), runs)
 
 
-def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(pair, even_products):
+def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(pair, even_gemms):
     pair = Pair(make_kernels(pair.dtype, reproducible=True))
     heads = make_heads(32, 8, 128) if ON_GPU else make_heads(2, 1, 16)
     rows, pages = ragged([(290, 45), (7, 2)])
@@ -103,12 +103,12 @@ def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(pair, eve
         assert torch.equal(apart, together[part])
 
 
-LATENT = [(3, 24, 8, [(0, 1), (150, 3), (9, 50)]), (5, 32, 16, [(1100, 1)])]
-REAL_LATENT = [(128, 512, 64, [(500, 1)]), (16, 512, 64, [(0, 100), (700, 3)])]
+MLA = [(3, 24, 8, [(0, 1), (150, 3), (9, 50)]), (5, 32, 16, [(1100, 1)])]
+REAL_MLA = [(128, 512, 64, [(500, 1)]), (16, 512, 64, [(0, 100), (700, 3)])]
 
 
-@pytest.mark.parametrize(("queries", "rank", "rotated", "runs"), LATENT + (REAL_LATENT if ON_GPU else []))
-def test_latent_write_and_attention(pair, queries, rank, rotated, runs):
+@pytest.mark.parametrize(("queries", "rank", "rotated", "runs"), MLA + (REAL_MLA if ON_GPU else []))
+def test_mla_write_and_attention(pair, queries, rank, rotated, runs):
     norm = Norm(1 + 0.2 * torch.randn(rank), 1e-6)
     heads = MLAHeads(queries, rank, rotated, rank**-0.5, rope_table(1200, rotated), norm, first_key=1)
     rows, pages = ragged(runs)

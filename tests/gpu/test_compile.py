@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 SOURCES = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCES, re.MULTILINE))
-PRODUCTS = {"product_kernel", "experts_kernel", "attention_kernel"}
+GEMMS = {"gemm_kernel", "grouped_gemm_kernel", "attention_kernel"}
 MOST_SPILLED_BYTES = 128  # for each thread
 
 
@@ -34,7 +34,7 @@ def check(chip, extent):
         assert kernel["shared"] <= CHIPS[chip].shared_bytes, kernel
         assert kernel["spilled"] <= MOST_SPILLED_BYTES or chip != "sm_90", kernel
         assert kernel["waits_first"] == CHIPS[chip].launches_early, kernel
-        if kernel["name"] in PRODUCTS:
+        if kernel["name"] in GEMMS:
             assert kernel["matrix_units"], kernel
             loops = kernel["constants"].get("INPUTS", 1) > kernel["constants"].get("DEPTH", 0)
             assert kernel["async_copies"] or not loops or chip == "gfx942", kernel

@@ -1,10 +1,10 @@
-"""Copies, norms, products and experts against the reference."""
+"""Copies, norms, GEMMs and MoE against the reference."""
 
 import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, ints, make_kernels
-from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, LARGE, MEDIUM, product
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, LARGE, MEDIUM, gemm
 from twostroke.kernels.interface import Norm, Routing
 
 
@@ -60,7 +60,7 @@ def test_linear(pair, rows, options):
 @pytest.mark.parametrize("tile", [*FEW_ROW_TILES, MEDIUM, LARGE], ids=str)
 def test_every_tile_on_odd_shapes(one_pair, tile):
     def run(x, matrix, out, _, add):
-        product(one_pair.gpu.gpu, x, matrix, out, add, tile)
+        gemm(one_pair.gpu.gpu, x, matrix, out, add, tile)
 
     linear_case(one_pair, tile.rows + 1, 131, tile.inputs + 7, add=True, run=run)
     linear_case(one_pair, 1, 67, 2 * tile.inputs, gated=True, run=run)
@@ -75,7 +75,7 @@ def test_linear_at_a_real_size(one_pair, rows):
     linear_case(one_pair, rows, 32001, 4096, logits=True)
 
 
-def test_reproducible_product_gives_a_row_the_same_bits_in_any_batch(pair, even_products):
+def test_reproducible_gemm_gives_a_row_the_same_bits_in_any_batch(pair, even_gemms):
     pair = Pair(make_kernels(pair.dtype, reproducible=True))
     inputs = 4096 if ON_GPU else 200
     matrix, norm = pair.gpu.matrix(pair.random(80, inputs), gated=True), pair.move(Norm(torch.randn(inputs), 1e-5))

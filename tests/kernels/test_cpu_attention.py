@@ -6,7 +6,7 @@ import torch
 
 from tests.kernels.batches import make_rows, make_slots
 from twostroke.kernels.cpu import CpuKernels
-from twostroke.kernels.interface import Heads, Norm
+from twostroke.kernels.interface import Heads, MLAHeads, Norm
 from twostroke.kernels.reference import ReferenceKernels
 
 WIDTH = 1120
@@ -83,3 +83,22 @@ def test_what_another_request_left_in_a_page_changes_nothing(stale, kv_dtype):
     kernels, heads = CpuKernels(kv_dtype=kv_dtype), make_heads(**SHAPES["grouped"])
     inputs, steps = make_inputs(heads, [21]), [[(0, 0, 21)]]
     assert torch.equal(attend(kernels, heads, inputs, steps, stale=stale), attend(kernels, heads, inputs, steps))
+
+
+@pytest.mark.parametrize("first_key", [0, 1])
+def test_mla_at_deepseek_s_sizes(first_key):
+    torch.manual_seed(0)
+    queries, rank, rotated, runs = 17, 512, 64, [(1, 0, 53), (0, 0, 1)]
+    angles = torch.rand(64, rotated // 2) * 6
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+    heads = MLAHeads(queries, rank, rotated, 0.07, rope, Norm(torch.rand(rank) + 0.5, 1e-6), first_key)
+    kv, rotary, absorbed = (torch.randn(54, width) for width in (rank + rotated, queries * rotated, queries * rank))
+    found = []
+    for kernels in (CpuKernels(threads=2), ReferenceKernels()):
+        rows, cache = make_rows(kernels, make_slots(2, 64), runs), kernels.mla_cache(9, rank, rotated)
+        turned, out = rotary.clone(), torch.empty_like(absorbed)
+        kernels.mla_write(kv.clone(), turned, rows, heads, cache)
+        kernels.mla_attention(absorbed, turned, rows, heads, cache, out)
+        found.append(out)
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+    assert found[0][-1].any() == (first_key == 0)

@@ -26,9 +26,9 @@ def compile_and_keep(self):
     modules.append(self.inspect_llvm())
 
 ccallback.CFunc.compile, ccallback.CFunc.enable_caching = compile_and_keep, lambda self: None
-from tests.kernels import test_cpu_attention as attention, test_cpu_linear as linear, test_cpu_sampling as sampling
-linear.test_product_matches_float64(linear.PRECISIONS["bfloat16"], 5, 259, 112, True)
-linear.test_product_matches_float64(linear.PRECISIONS["int8"], 5, 259, 112, True)
+from tests.kernels import test_cpu_attention as attention, test_cpu_gemm as gemm, test_cpu_sampling as sampling
+gemm.test_gemm_matches_float64(gemm.PRECISIONS["bfloat16"], 5, 259, 112, True)
+gemm.test_gemm_matches_float64(gemm.PRECISIONS["int8"], 5, 259, 112, True)
 attention.test_matches_the_reference("grouped", torch.float16, False)
 sampling.test_matches_the_reference_with_ties_and_masks({}, True)
 from tests.kernels import test_recall as recall
@@ -54,7 +54,7 @@ def run_python(arguments, **environment):
 @pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already use the narrow tiles")
 @pytest.mark.timeout(600)
 def test_with_avx2_alone():
-    files = [str(HERE / f"test_cpu_{name}.py") for name in ("linear", "attention", "screening")]
+    files = [str(HERE / f"test_cpu_{name}.py") for name in ("gemm", "attention", "screening")]
     chosen = "bfloat16 or (int8 and not torch) or torch.float16"
     assert " passed" in run_python(["-m", "pytest", "-q", *files, "-k", chosen], NUMBA_CPU_NAME="haswell")
 

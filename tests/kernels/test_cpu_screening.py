@@ -5,7 +5,7 @@ from tests.support.runners import generate, open_runner, some_tokens
 from twostroke.kernels.cpu import CpuKernels
 from twostroke.kernels.cpu.processor import HAS_INT16_DOT
 
-pytestmark = pytest.mark.skipif(not HAS_INT16_DOT, reason="only int16 products are exact enough to screen with")
+pytestmark = pytest.mark.skipif(not HAS_INT16_DOT, reason="only int16 GEMMs are exact enough to screen with")
 
 
 def both_logits(weight, x):
@@ -31,7 +31,7 @@ def test_the_largest_logit_keeps_its_place_and_its_bits(kind, dtype):
     assert torch.equal(screened.argmax(1), exact.argmax(1))
     assert torch.equal(screened.amax(1), exact.amax(1))
     if kind == "plain":
-        assert (screened == exact).float().mean() < 0.03, "few strips should need the exact product"
+        assert (screened == exact).float().mean() < 0.03, "few strips should need the exact GEMM"
 
 
 def test_an_input_that_lines_up_with_the_rounding_errors_does_not_fool_the_bound():
@@ -45,14 +45,14 @@ def test_an_input_that_lines_up_with_the_rounding_errors_does_not_fool_the_bound
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_broken_inputs_give_what_the_exact_product_gives(value):
+def test_broken_inputs_give_what_the_exact_gemm_gives(value):
     x = torch.randn(2, 64)
     x[:, 5] = value
     torch.testing.assert_close(*both_logits(torch.randn(99, 64), x), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 3}], ids=str)
-def test_the_text_is_that_of_the_whole_product(tiny_model, tiny_head, sampling):
+def test_the_text_is_that_of_the_whole_gemm(tiny_model, tiny_head, sampling):
     screening, plain = open_runner(tiny_model, tiny_head), open_runner(tiny_model, tiny_head)
     assert screening.model.screens
     plain.model.output.screen = None

@@ -1,12 +1,11 @@
-"""The CPU kernels of experts and latent attention, against the reference, at sizes that tiny models don't reach."""
+"""The CPU kernels of MoE against the reference, at sizes that tiny models don't reach."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.kernels.batches import make_rows, make_slots
 from twostroke.kernels.cpu.backend import CpuKernels
-from twostroke.kernels.interface import MLAHeads, Norm, Routing
+from twostroke.kernels.interface import Routing
 from twostroke.kernels.reference import ReferenceKernels
 
 
@@ -38,36 +37,18 @@ def test_rows_of_garbage_still_pick_distinct_experts(sets, sigmoid):
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("picked", [True, False])
-def test_products_over_several_bands_give_each_row_its_own_bits(sets, gated, picked):
+def test_grouped_gemms_over_several_bands_give_each_row_its_own_bits(sets, gated, picked):
     rows, inputs, outputs, count = 130, 2100, 37, 4
     weights = torch.randn(count, outputs * (1 + gated), inputs) / inputs**0.5
     picks = torch.rand(rows, count).argsort()[:, :3].int() if picked else None
     parts = 3 if picked else count
     x = torch.randn(rows, inputs * (1 if gated else parts) + 5)[:, 5:]
 
-    def product(kernels, chosen=slice(None)):
+    def gemm(kernels, chosen=slice(None)):
         out = torch.zeros(len(x[chosen]), parts * outputs + 3)[:, 3:]
         kernels.grouped_linear(x[chosen], kernels.stack(weights, count, gated), picks[chosen] if picked else None, out)
         return out
 
-    whole = product(sets[0])
-    assert_close(whole, product(sets[1]), atol=1e-4, rtol=0)
-    assert torch.equal(product(sets[0], slice(77, 78)), whole[77:78])
-
-
-@pytest.mark.parametrize("first_key", [0, 1])
-def test_latent_attention_at_deepseek_s_sizes(sets, first_key):
-    queries, rank, rotated, runs = 17, 512, 64, [(1, 0, 53), (0, 0, 1)]
-    angles = torch.rand(64, rotated // 2) * 6
-    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-    heads = MLAHeads(queries, rank, rotated, 0.07, rope, Norm(torch.rand(rank) + 0.5, 1e-6), first_key)
-    kv, rotary, absorbed = (torch.randn(54, width) for width in (rank + rotated, queries * rotated, queries * rank))
-    found = []
-    for kernels in sets:
-        rows, cache = make_rows(kernels, make_slots(2, 64), runs), kernels.mla_cache(9, rank, rotated)
-        turned, out = rotary.clone(), torch.empty_like(absorbed)
-        kernels.mla_write(kv.clone(), turned, rows, heads, cache)
-        kernels.mla_attention(absorbed, turned, rows, heads, cache, out)
-        found.append(out)
-    assert_close(*found, atol=1e-4, rtol=0)
-    assert found[0][-1].any() == (first_key == 0)
+    whole = gemm(sets[0])
+    assert_close(whole, gemm(sets[1]), atol=1e-4, rtol=0)
+    assert torch.equal(gemm(sets[0], slice(77, 78)), whole[77:78])

@@ -25,7 +25,7 @@ def precision(request):
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (5, 259, 112), (13, 96, 577), (150, 50, 4100)])
 @pytest.mark.parametrize("fused", [False, True])
-def test_product_matches_float64(precision, rows, outputs, inputs, fused):
+def test_gemm_matches_float64(precision, rows, outputs, inputs, fused):
     dtype, bf16_dot, int8, tolerance = precision
     kernels = CpuKernels(bf16_dot)
     weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
@@ -64,14 +64,14 @@ def test_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(precision):
     dtype, bf16_dot, int8, _ = precision
     weight, x, norm = torch.randn(200, 1000).to(dtype), torch.randn(300, 1000), Norm(torch.rand(1000), 1e-5)
 
-    def product(threads, rows):
+    def gemm(threads, rows):
         kernels, out = CpuKernels(bf16_dot, threads=threads), torch.empty(len(rows), 100)
         kernels.linear(rows, kernels.matrix(weight, gated=True, int8=int8), out, norm)
         return out
 
-    whole = product(1, x)
+    whole = gemm(1, x)
     for threads, first, count in [(3, 0, 300), *((2, 7 * count, count) for count in range(1, 27))]:
-        assert torch.equal(product(threads, x[first : first + count]), whole[first : first + count])
+        assert torch.equal(gemm(threads, x[first : first + count]), whole[first : first + count])
 
 
 def test_a_replay_reads_its_buffers_anew_and_keeps_the_order_of_calls():

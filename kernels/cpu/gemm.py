@@ -1,0 +1,205 @@
+"""GEMM, with the norm before it and the bias, gate or residual after it.
+
+A thread stages a band of rows in its scratch, cut into tiles, and multiplies each tile by a strip of columns.
+`moe.py` and `screening.py` do so with the same helpers, which gives a row the same bits in all three.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twostroke.kernels.cpu.compiler import inline
+from twostroke.kernels.cpu.native import element_bytes, integer_limit, pointer_like, present
+from twostroke.kernels.cpu.packing import GATED_RUN, STRIP
+from twostroke.kernels.cpu.processor import HAS_INT16_DOT, PANEL, TILE
+from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
+from twostroke.kernels.cpu.tiles import BLOCK, multiply_panel
+from twostroke.kernels.cpu.vector import (
+    WIDTH,
+    exp,
+    larger,
+    largest,
+    load,
+    load_upto,
+    magnitude,
+    rms_factor,
+    rounded,
+    spread,
+    store,
+    store_upto,
+    total,
+)
+from twostroke.kernels.interface import Matrix, Norm
+
+BAND_BYTES = 384 * 1024  # of staged rows, which stay in the second-level cache while the weights pass
+AHEAD_BYTES = 4096
+SUMS = TILE * STRIP  # floats at the front of the scratch
+
+
+class GemmArgs(NamedTuple):
+    x: Any
+    x_stride: int
+    out: Any
+    out_stride: int
+    rows: int
+    band: int  # rows staged at once; an item is one band by one strip of columns
+    inputs: int
+    outputs: int
+    blocks: int
+    strips: int
+    weights: Any
+    pace: int  # their bytes for one step of the inner loop
+    scales: Any
+    bias: Any
+    norm: Any
+    eps: float
+    gated: bool
+    add: bool
+    staged_type: Any
+    int_type: Any
+
+
+def staged_type(matrix: Matrix, bf16_dot: bool) -> torch.dtype:
+    if matrix.data.dtype == torch.uint8:
+        return torch.int8
+    if matrix.data.dtype == torch.int8 and HAS_INT16_DOT:
+        return torch.int16
+    return torch.bfloat16 if bf16_dot and matrix.data.dtype == torch.bfloat16 else torch.float32
+
+
+def tile_bytes(blocks: int, staged: torch.dtype) -> int:
+    return TILE * blocks * (BLOCK * staged.itemsize + 8)
+
+
+def gemm_args(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, bf16_dot: bool) -> GemmArgs:
+    """With the tallest band that the cache allows."""
+    rows, blocks, staged = len(x), -(-matrix.inputs // BLOCK), staged_type(matrix, bf16_dot)
+    band = min(rows, TILE * max(4, BAND_BYTES // tile_bytes(blocks, staged)))
+    strips = -(-matrix.outputs // (GATED_RUN if matrix.gated else STRIP))
+    return GemmArgs(
+        *(x, x.stride(0), out, out.stride(0), rows, band, matrix.inputs, matrix.outputs, blocks, strips),
+        matrix.data,
+        matrix.data.shape[-1] * matrix.data.element_size(),
+        NO_FLOATS if matrix.scales is None else matrix.scales,
+        NO_FLOATS if matrix.bias is None else matrix.bias,
+        NO_FLOATS if norm is None else norm.weight,
+        0.0 if norm is None else float(norm.eps),
+        *(matrix.gated, add, torch.empty(0, dtype=staged), NO_INTS),
+    )
+
+
+def band_bytes(a: GemmArgs) -> int:
+    """The scratch that `lay_out_band` divides."""
+    return 4 * (SUMS + BLOCK + WIDTH) + -(-a.band // TILE) * tile_bytes(a.blocks, a.staged_type.dtype)
+
+
+def linear_call(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, bf16_dot: bool) -> Call:
+    a = gemm_args(x, matrix, out, norm, add, bf16_dot)
+    bands = -(-a.rows // a.band)
+    a = a._replace(band=-(-a.rows // bands))
+    return Call(linear, a, -(-a.rows // a.band) * a.strips, band_bytes(a))
+
+
+class Band(NamedTuple):
+    """Rows in a thread's scratch, in tiles of about equal height."""
+
+    rows: int
+    tiles: int
+    height: int
+    sums: Any  # of one tile by one strip, as [panel][TILE][PANEL]
+    spare: Any  # [BLOCK]
+    steps: Any  # [tile][block][TILE][2], as `multiply_panel` takes them
+    staged: Any  # [tile][block][TILE][BLOCK]
+
+
+@inline
+def aligned(floats: int) -> int:
+    return (floats + WIDTH - 1) // WIDTH * WIDTH
+
+
+@inline
+def lay_out_band(a: Any, rows: int, scratch: Any) -> Band:
+    tiles, steps = (rows + TILE - 1) // TILE, scratch + (SUMS + BLOCK)
+    staged = pointer_like(steps + aligned(tiles * a.blocks * 2 * TILE), a.staged_type)
+    return Band(rows, tiles, (rows + tiles - 1) // tiles, scratch, scratch + SUMS, steps, staged)
+
+
+@inline
+def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
+    """Normalise `x` and store it in the GEMM's own input type, as that row of the band."""
+    tile, place = divmod(row, band.height)
+    first = tile * a.blocks * TILE + place
+    staged, steps, spare = band.staged + first * BLOCK, band.steps + first * 2, band.spare
+    factor = rms_factor(x, a.inputs, a.eps) if present(a.norm) else 1.0
+    for block in range(a.blocks):
+        into, peak = staged + block * TILE * BLOCK, spread(1e-30)
+        for at in range(0, BLOCK, WIDTH):
+            values = load_upto(x, block * BLOCK + at, a.inputs, 0.0)
+            if present(a.norm):
+                values = values * factor * load_upto(a.norm, block * BLOCK + at, a.inputs, 0.0)
+            if integer_limit(staged):
+                store(spare, at, values)
+                peak = larger(magnitude(values), peak)
+            else:
+                store(into, at, values)
+        if integer_limit(staged):
+            step, whole = largest(peak) / np.float32(integer_limit(staged)), spread(0.0)
+            for at in range(0, BLOCK, WIDTH):
+                values = rounded(load(spare, at) * (np.float32(1) / step))
+                store(into, at, values)
+                whole = whole + values
+            steps[block * 2 * TILE] = step
+            if element_bytes(staged) == 1:
+                pointer_like(steps, a.int_type)[block * 2 * TILE + 1] = -128 * int(total(whole))
+
+
+@inline
+def multiply_strip(a: Any, band: Band, tile: int, strip: int) -> int:
+    """Fill `band.sums`, and return the tile's height. A stack's strips are numbered through all its matrices."""
+    height, first = min(band.height, band.rows - tile * band.height), tile * a.blocks * TILE
+    staged, steps, size = band.staged + first * BLOCK, band.steps + first * 2, a.blocks * BLOCK * PANEL
+    for part in range(STRIP // PANEL):
+        panel = strip * (STRIP // PANEL) + part
+        weights, scales = a.weights + panel * size, a.scales + panel * a.blocks * PANEL
+        ahead, pace = weights + AHEAD_BYTES // element_bytes(weights), a.pace
+        if band.tiles > 1:  # only the first tile would wait for memory, so each fetches its share of the next panel
+            ahead, pace = weights + (size + size * tile // band.tiles), pace // band.tiles + 1
+        multiply_panel(height, staged, steps, weights, scales, a.blocks, ahead, pace, band.sums + part * TILE * PANEL)
+    return height
+
+
+@inline
+def strip_sums(a: Any, sums: Any, strip: int, place: int, column: int) -> Any:
+    values = load(sums, column // PANEL * TILE * PANEL + place * PANEL + column % PANEL)
+    return values + load(a.bias, strip * STRIP + column) if present(a.bias) else values
+
+
+@inline
+def put(a: Any, out: Any, column: int, values: Any) -> None:
+    store_upto(out, column, a.outputs, load_upto(out, column, a.outputs, 0.0) + values if a.add else values)
+
+
+@inline
+def finish_row(a: Any, band: Band, place: int, strip: int, out: Any) -> None:
+    """Write the strip's columns of the row `out`, from the sums at that place of the tile."""
+    left, right = strip_sums(a, band.sums, strip, place, 0), strip_sums(a, band.sums, strip, place, WIDTH)
+    if a.gated:
+        put(a, out, strip * GATED_RUN, left / (1.0 + exp(0.0 - left)) * right)
+    else:
+        put(a, out, strip * STRIP, left)
+        put(a, out, strip * STRIP + WIDTH, right)
+
+
+def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
+    a = arguments[0]
+    number, strip = divmod(item, a.strips)
+    first_row = number * a.band
+    band = lay_out_band(a, min(a.band, a.rows - first_row), scratch)
+    if previous < 0 or previous // a.strips != number:  # each thread stages its own copy, which saves a barrier
+        for row in range(band.rows):
+            stage_row(a, band, row, a.x + (first_row + row) * a.x_stride)
+    for tile in range(band.tiles):
+        for place in range(multiply_strip(a, band, tile, strip)):
+            finish_row(a, band, place, strip, a.out + (first_row + tile * band.height + place) * a.out_stride)
