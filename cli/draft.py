@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.distill.options import USUAL_INVENTED, Kind, Options
+from twostroke.distill.options import USUAL_INVENTED, Kind, TrainOptions
 
 app = typer.Typer(no_args_is_help=True, help="Draft heads for speculative decoding.")
 
@@ -20,30 +20,32 @@ _MILLION = 10**6
 def train(
     model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
     out: Annotated[Path, Option(help="The folder to write the head to.")],
-    kind: Annotated[Kind, Option(case_sensitive=False, help="The head's architecture.")] = Options.kind,
+    kind: Annotated[Kind, Option(case_sensitive=False, help="The head's architecture.")] = TrainOptions.kind,
     prompts: Annotated[Path | None, Option(help="Text (one a line), JSON Lines or JSON. Default: built in.")] = None,
     num_prompts: Annotated[
         int | None,
         Option(min=1, max=10 * _MILLION, help="Rounded up to a multiple of 64. Default: 4352, or all of the file's."),
     ] = None,
-    max_tokens: Annotated[int, Option(min=2, max=32768, help="Most tokens in an answer.")] = Options.max_tokens,
-    epochs: Annotated[int, Option(min=1, max=1000, help="Passes over the answers.")] = Options.epochs,
-    batch_tokens: Annotated[int, Option(min=1, max=_MILLION, help="Answer tokens in a step.")] = Options.batch_tokens,
-    learning_rate: Annotated[float, Option(help="The peak rate.")] = Options.learning_rate,
-    depth: Annotated[int, Option(min=1, max=16, help="Draft steps unrolled (mtp, eagle3).")] = Options.depth,
+    max_tokens: Annotated[int, Option(min=2, max=32768, help="Most tokens in an answer.")] = TrainOptions.max_tokens,
+    epochs: Annotated[int, Option(min=1, max=1000, help="Passes over the answers.")] = TrainOptions.epochs,
+    batch_tokens: Annotated[
+        int, Option(min=1, max=_MILLION, help="Answer tokens in a step.")
+    ] = TrainOptions.batch_tokens,
+    learning_rate: Annotated[float, Option(help="The peak rate.")] = TrainOptions.learning_rate,
+    depth: Annotated[int, Option(min=1, max=16, help="Draft steps unrolled (mtp, eagle3).")] = TrainOptions.depth,
     draft_vocab_size: Annotated[
         int, Option(min=1, help="Tokens that the head can propose (mtp, eagle3).")
-    ] = Options.draft_vocab_size,
+    ] = TrainOptions.draft_vocab_size,
     intermediate_size: Annotated[
         int | None, Option(min=1, max=2**17, help="Width of the head's MLP. Default: the model's.")
     ] = None,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Of the prompts and the training.")] = Options.seed,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Of the prompts and the training.")] = TrainOptions.seed,
     work_dir: Annotated[
         Path | None, Option(help="Keeps the answers and the training state. Default: OUT/work, deleted at the end.")
     ] = None,
     part: Annotated[str | None, Option(metavar="I/N", help="Only answer this share of the prompts.")] = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = Options.device,
-    kernels: Annotated[str, Option(help="As for serve.")] = Options.kernels,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = TrainOptions.device,
+    kernels: Annotated[str, Option(help="As for serve.")] = TrainOptions.kernels,
     threads: Annotated[int | None, Option(help="CPU threads. Default: all.")] = None,
     invented: Annotated[
         float | None, Option(help=f"Share of built-in prompts that MODEL writes itself. Default: {USUAL_INVENTED}.")
@@ -57,7 +59,7 @@ def train(
         raise UserError(f"--learning-rate must be above 0 and at most 1, not {learning_rate}")
     if invented is not None and not 0 <= invented <= 1:
         raise UserError(f"--invented must be from 0 to 1, not {invented}")
-    options = Options(
+    options = TrainOptions(
         model=model,
         out=out.expanduser(),
         kind=kind,

@@ -12,8 +12,8 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.distill.batches import Answer
-from twostroke.distill.options import Options
+from twostroke.distill.batches import TargetAnswer
+from twostroke.distill.options import TrainOptions
 from twostroke.distill.progress import progress, say
 from twostroke.distill.prompts import Conversation, PromptSource, message, whole_sentences
 from twostroke.distill.recording import RecordingRunner
@@ -46,7 +46,7 @@ class _Question:
 class Answerer:
     """Keeps the engine full across blocks, and stores each block once all its prompts are answered."""
 
-    def __init__(self, options: Options, checkpoint: Checkpoint, source: PromptSource, store: AnswerStore) -> None:
+    def __init__(self, options: TrainOptions, checkpoint: Checkpoint, source: PromptSource, store: AnswerStore) -> None:
         self._options, self._source, self._store = options, source, store
         self._encoder, self._stop_tokens = PromptEncoder(checkpoint), checkpoint.eos_token_ids
         length = min(LONGEST_PROMPT + options.max_tokens, checkpoint.context_length)
@@ -55,10 +55,10 @@ class Answerer:
         sizes = {"max_model_len": length, "max_running": _CONCURRENCY, "kv_tokens": PAGE_TOKENS}
         plain = load_runner(Settings(model=str(checkpoint.folder), draft="none", **machine, **sizes))  # type: ignore[arg-type]
         pool = length + _CONCURRENCY * min(_USUAL_PROMPT + options.max_tokens, length)
-        self._runner = RecordingRunner(plain, pool // PAGE_TOKENS + 2, store.taps)
+        self._runner = RecordingRunner(plain, pool // PAGE_TOKENS + 2, store.aux_layers)
         self._engine = Engine(self._runner, cache_pages=0)
         self._open: dict[int, _Question] = {}  # by seed
-        self._answers: dict[int, dict[int, Answer]] = {}  # by block, then by seed
+        self._answers: dict[int, dict[int, TargetAnswer]] = {}  # by block, then by seed
         self._skipped: list[str] = []
 
     def run(self, blocks: Sequence[int]) -> None:
@@ -156,5 +156,7 @@ class Answerer:
     def _keep(self, question: _Question, states: torch.Tensor) -> None:
         params, width = question.params, self._runner.model.hidden_size
         tokens = torch.tensor(question.prompt + question.output)
-        answer = Answer(tokens, len(question.prompt), states[:, :width], states[:, width:], params.temperature == 0)
+        answer = TargetAnswer(
+            tokens, len(question.prompt), states[:, :width], states[:, width:], params.temperature == 0
+        )
         self._answers.setdefault(question.index // BLOCK_PROMPTS, {})[params.seed] = answer

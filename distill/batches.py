@@ -15,13 +15,13 @@ _LONGEST_JUMP = 1500
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class TargetAnswer:
     """A prompt with the target's answer. The last token was never an input, so it has no states."""
 
     tokens: Tensor  # [n]
     prompt_length: int
     hidden: Tensor  # [n - 1, hidden], after the final norm
-    taps: Tensor | None  # [n - 1, taps * hidden], inputs of some layers
+    aux_states: Tensor | None  # [n - 1, layers * hidden], auxiliary hidden states: the inputs of some layers
     greedy: bool = True
 
     @property
@@ -40,11 +40,11 @@ class Batch:
     contexts: Tensor  # [rows] rising from 0; a row sees only rows of its own context
     remaining: Tensor  # [rows] how many later rows its answer has
     hidden: Tensor  # [rows, hidden]
-    features: Tensor  # [rows, width] what the head reads: the taps, or else `hidden`
+    features: Tensor  # [rows, width] what the head reads: the auxiliary hidden states, or else `hidden`
     anchors: Tensor  # the rows of generated tokens, rising
 
 
-def collate(answers: Sequence[Answer], device: torch.device, rng: random.Random | None = None) -> Batch:
+def collate(answers: Sequence[TargetAnswer], device: torch.device, rng: random.Random | None = None) -> Batch:
     """`rng` allows chained contexts."""
     chain = _CHAIN_LENGTH if rng and rng.random() < _CHAINED_SHARE else 1
     positions: list[Tensor] = []
@@ -61,7 +61,7 @@ def collate(answers: Sequence[Answer], device: torch.device, rng: random.Random 
         return torch.cat(parts).to(device)
 
     hidden = joined([answer.hidden for answer in answers]).float()
-    taps = [answer.taps for answer in answers if answer.taps is not None]
+    aux_states = [answer.aux_states for answer in answers if answer.aux_states is not None]
     return Batch(
         tokens=joined([answer.tokens[:-1] for answer in answers]).long(),
         following=joined([answer.tokens[1:] for answer in answers]).long(),
@@ -69,14 +69,14 @@ def collate(answers: Sequence[Answer], device: torch.device, rng: random.Random 
         contexts=joined(contexts),
         remaining=joined(remaining),
         hidden=hidden,
-        features=joined(taps).float() if taps else hidden,
+        features=joined(aux_states).float() if aux_states else hidden,
         anchors=joined(generated).nonzero()[:, 0],
     )
 
 
-def grouped(answers: Sequence[Answer], anchors: int) -> Iterator[list[Answer]]:
+def grouped(answers: Sequence[TargetAnswer], anchors: int) -> Iterator[list[TargetAnswer]]:
     """Consecutive groups of answers that have about `anchors` anchors each."""
-    group: list[Answer] = []
+    group: list[TargetAnswer] = []
     size = 0
     for answer in answers:
         if group and size + answer.anchors // 2 > anchors:
@@ -88,13 +88,13 @@ def grouped(answers: Sequence[Answer], anchors: int) -> Iterator[list[Answer]]:
         yield group
 
 
-def schedule(answers: Sequence[Answer], anchors: int, epochs: int, seed: int) -> list[list[Answer]]:
+def schedule(answers: Sequence[TargetAnswer], anchors: int, epochs: int, seed: int) -> list[list[TargetAnswer]]:
     """The answers of every training step."""
     rng = random.Random(seed)
     return [group for _ in range(epochs) for group in grouped(rng.sample(answers, len(answers)), anchors)]
 
 
-def rank_tokens(answers: Sequence[Answer], vocab_size: int) -> Tensor:
+def rank_tokens(answers: Sequence[TargetAnswer], vocab_size: int) -> Tensor:
     """Every token id, the most useful to a draft first."""
     # Tokenizers number common tokens first, which is all that we know of those that no answer has.
     score = 4000 / (torch.arange(vocab_size, dtype=torch.float64) + 1000)

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.base import Guesses, Vocabulary
+from twostroke.distill.heads.base import DraftVocabulary, Guesses
 
 _TEMPERATURE = 0.7  # of both distributions: the likeliest tokens matter most, and the head's scale stays the target's
 _STATE_WEIGHT = 4.0
 _CONFIDENCE_WEIGHT = 0.2
 
 
-def loss(batch: Batch, vocabulary: Vocabulary, guesses: Sequence[Guesses]) -> Tensor:
+def loss(batch: Batch, vocabulary: DraftVocabulary, guesses: Sequence[Guesses]) -> Tensor:
     """Cross-entropy against the target's distribution, plus the distance to its state, for each anchor."""
     with torch.no_grad():
         teacher = vocabulary.logits(batch.hidden / _TEMPERATURE).softmax(-1)

@@ -14,7 +14,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainOptions:
     model: str
     out: Path
     kind: Kind = Kind.MTP

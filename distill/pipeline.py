@@ -16,12 +16,12 @@ from twostroke.checkpoint.hub import read_json
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.distill.answering import BLOCK_PROMPTS, Answerer
-from twostroke.distill.batches import Answer
-from twostroke.distill.heads.base import Head
+from twostroke.distill.batches import TargetAnswer
+from twostroke.distill.heads.base import DraftHead
 from twostroke.distill.heads.dspark import DsparkHead
 from twostroke.distill.heads.eagle3 import Eagle3Head
 from twostroke.distill.heads.mtp import MtpHead
-from twostroke.distill.options import USUAL_INVENTED, Kind, Options
+from twostroke.distill.options import USUAL_INVENTED, Kind, TrainOptions
 from twostroke.distill.progress import say
 from twostroke.distill.prompts import BuiltInPrompts, FilePrompts, PromptSource
 from twostroke.distill.storage import FORMAT, AnswerStore, read_tensors, stored_origin, write_tensors
@@ -31,12 +31,12 @@ from twostroke.engine.drafts.layouts import HEAD_VERSION
 from twostroke.engine.models.weights import fingerprint
 from twostroke.kernels.cpu.processor import usable_cores
 
-HEADS: dict[Kind, type[Head]] = {Kind.MTP: MtpHead, Kind.EAGLE3: Eagle3Head, Kind.DSPARK: DsparkHead}
+HEADS: dict[Kind, type[DraftHead]] = {Kind.MTP: MtpHead, Kind.EAGLE3: Eagle3Head, Kind.DSPARK: DsparkHead}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 160
 _ESTIMATED_LENGTHS = 4
 
 
-def train(options: Options) -> None:
+def train(options: TrainOptions) -> None:
     _check_out(options.out)
     work_dir = options.work_dir or options.out / "work"
     source = _prompt_source(options, work_dir)
@@ -44,9 +44,9 @@ def train(options: Options) -> None:
     target = Target.load(checkpoint, _device(options))
     identity = {"name": _model_name(options, checkpoint), "fingerprint": fingerprint(checkpoint.folder)}
     earlier = _earlier_head(options, identity)
-    taps = HEADS[options.kind].taps(target)
+    aux_layers = HEADS[options.kind].aux_layers(target)
     origin = {"prompts": source.name, "max_tokens": options.max_tokens, "seed": options.seed}
-    store = AnswerStore(work_dir, {"model": identity["fingerprint"]} | origin, taps)
+    store = AnswerStore(work_dir, {"model": identity["fingerprint"]} | origin, aux_layers)
 
     blocks = range(-(-(options.num_prompts or source.usual_count) // BLOCK_PROMPTS))
     share = blocks[options.part[0] - 1 :: options.part[1]] if options.part else blocks
@@ -59,7 +59,7 @@ def train(options: Options) -> None:
         say("This part is answered. Once all are, run the command without --part to train.")
         return
 
-    answers = [answer for block in blocks for answer in store.read(block, bool(taps))]
+    answers = [answer for block in blocks for answer in store.read(block, bool(aux_layers))]
     record = origin | {"num_prompts": len(blocks) * BLOCK_PROMPTS}
     if options.quantize:
         record["quantize"] = options.quantize
@@ -74,7 +74,7 @@ def train(options: Options) -> None:
     )
 
 
-def _prompt_source(options: Options, work_dir: Path) -> PromptSource:
+def _prompt_source(options: TrainOptions, work_dir: Path) -> PromptSource:
     if options.prompts:
         if options.invented:
             raise UserError("--invented applies to the built-in prompts, not to --prompts")
@@ -87,7 +87,7 @@ def _prompt_source(options: Options, work_dir: Path) -> PromptSource:
     return BuiltInPrompts(options.seed, USUAL_INVENTED)
 
 
-def _earlier_head(options: Options, identity: dict[str, str]) -> dict[str, Any]:
+def _earlier_head(options: TrainOptions, identity: dict[str, str]) -> dict[str, Any]:
     """The config of the head to start from. It is checked now, since answering may take hours."""
     folder = options.start_from
     if folder is None:
@@ -114,9 +114,9 @@ def _earlier_head(options: Options, identity: dict[str, str]) -> dict[str, Any]:
 
 
 def _train_head(
-    options: Options,
+    options: TrainOptions,
     target: Target,
-    answers: Sequence[Answer],
+    answers: Sequence[TargetAnswer],
     work_dir: Path,
     identity: dict[str, str],
     record: dict[str, Any],
@@ -153,10 +153,10 @@ def _train_head(
     write_tensors(options.out / "model.safetensors", stored)
 
 
-def hold_out(answers: Sequence[Answer]) -> tuple[list[Answer], list[Answer]]:
+def hold_out(answers: Sequence[TargetAnswer]) -> tuple[list[TargetAnswer], list[TargetAnswer]]:
     """Answers to train on, and greedy answers to other prompts. With very few prompts, all go to training."""
 
-    def prompt_of(answer: Answer) -> bytes:
+    def prompt_of(answer: TargetAnswer) -> bytes:
         return answer.tokens[: answer.prompt_length].numpy().tobytes()
 
     greedy = [answer for answer in answers if answer.greedy]
@@ -177,12 +177,12 @@ def _check_out(out: Path) -> None:
         raise UserError(f"--out {out} holds a model that this command did not make: choose another folder")
 
 
-def _device(options: Options) -> torch.device:
+def _device(options: TrainOptions) -> torch.device:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda was asked for, but torch finds no GPU")
     return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _model_name(options: Options, checkpoint: Checkpoint) -> str:
+def _model_name(options: TrainOptions, checkpoint: Checkpoint) -> str:
     """A head is shared, so it names a local model without its path."""
     return checkpoint.folder.name if os.path.isdir(os.path.expanduser(options.model)) else options.model

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
-from twostroke.distill.batches import Answer
+from twostroke.distill.batches import TargetAnswer
 
 FORMAT = {"format": "twostroke-answers", "version": 1}
 _MANIFEST = "answers.json"
+_AUX_KEY = "taps"  # the stored name of the auxiliary hidden states, and of their layers
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -54,25 +55,25 @@ def stored_origin(folder: Path) -> dict[str, Any]:
 
 
 class AnswerStore:
-    def __init__(self, folder: Path, origin: dict[str, Any], taps: Sequence[int]) -> None:
+    def __init__(self, folder: Path, origin: dict[str, Any], aux_layers: Sequence[int]) -> None:
         """`origin` is all that decides the answers. A folder made from anything else is refused, not mixed in."""
         self.folder = folder
         manifest = folder / _MANIFEST
         if not os.path.exists(manifest):
-            files.write_text(manifest, json.dumps(FORMAT | origin | {"taps": list(taps)}, indent=2) + "\n")
+            files.write_text(manifest, json.dumps(FORMAT | origin | {_AUX_KEY: list(aux_layers)}, indent=2) + "\n")
         stored = stored_origin(folder)
         advice = "delete that folder, or choose another with --work-dir"
         for key, value in (FORMAT | origin).items():
             if stored.get(key) != value:
                 raise UserError(f"the answers in {folder} have {key} {stored.get(key)!r}, not {value!r}: {advice}")
-        self.taps: list[int] = stored.get("taps", [])
-        if taps and self.taps != list(taps):
+        self.aux_layers: list[int] = stored.get(_AUX_KEY, [])
+        if aux_layers and self.aux_layers != list(aux_layers):
             raise UserError(f"the answers in {folder} lack the layers' states that this kind of head reads: {advice}")
 
     def __contains__(self, block: int) -> bool:
         return self._path(block).exists()
 
-    def write(self, block: int, answers: Sequence[Answer]) -> None:
+    def write(self, block: int, answers: Sequence[TargetAnswer]) -> None:
         if not answers:
             write_tensors(self._path(block), {"lengths": torch.zeros(0)})
             return
@@ -83,11 +84,11 @@ class AnswerStore:
             "prompt_lengths": torch.tensor([answer.prompt_length for answer in answers]),
             "greedy": torch.tensor([answer.greedy for answer in answers]),
         }
-        if self.taps:
-            tensors["taps"] = torch.cat([answer.taps for answer in answers if answer.taps is not None])
+        if self.aux_layers:
+            tensors[_AUX_KEY] = torch.cat([answer.aux_states for answer in answers if answer.aux_states is not None])
         write_tensors(self._path(block), tensors)
 
-    def read(self, block: int, taps: bool) -> list[Answer]:
+    def read(self, block: int, aux_states: bool) -> list[TargetAnswer]:
         tensors = read_tensors(self._path(block))
         lengths = tensors["lengths"].tolist()
         if not lengths:
@@ -97,10 +98,10 @@ class AnswerStore:
             tensors["tokens"].split(lengths),
             tensors["prompt_lengths"].tolist(),
             tensors["hidden"].split(rows),
-            tensors["taps"].split(rows) if taps else [None] * len(rows),
+            tensors[_AUX_KEY].split(rows) if aux_states else [None] * len(rows),
             tensors["greedy"].tolist(),
         )
-        return [Answer(*fields) for fields in zip(*columns, strict=True)]
+        return [TargetAnswer(*fields) for fields in zip(*columns, strict=True)]
 
     def _path(self, block: int) -> Path:
         return self.folder / f"answers-{block:05}.safetensors"

@@ -47,12 +47,12 @@ class Target:
         return self.output.shape[1]
 
     @property
-    def spread_taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         """EAGLE-3's usual choice: the inputs of an early, a middle and a late layer."""
         if self.layers < 4:
             raise UserError(f"this kind of head reads three of the model's layers, and it has only {self.layers}")
-        taps = 2, self.layers // 2, self.layers - 3
-        return taps if taps[0] < taps[1] < taps[2] else (1, self.layers // 2, self.layers - 1)
+        usual = 2, self.layers // 2, self.layers - 3
+        return usual if usual[0] < usual[1] < usual[2] else (1, self.layers // 2, self.layers - 1)
 
     def layer_config(self, intermediate_size: int) -> dict[str, Any]:
         """The transformers config of a one-layer model with the target's attention shape and rope."""

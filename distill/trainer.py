@@ -11,10 +11,10 @@ from torch import nn
 
 from twostroke.cluster.errors import UserError
 from twostroke.distill import batches, objective
-from twostroke.distill.batches import Answer
-from twostroke.distill.heads.base import Head, Vocabulary
+from twostroke.distill.batches import TargetAnswer
+from twostroke.distill.heads.base import DraftHead, DraftVocabulary
 from twostroke.distill.optimizer import Optimizer
-from twostroke.distill.options import Options
+from twostroke.distill.options import TrainOptions
 from twostroke.distill.progress import progress
 from twostroke.distill.storage import read_tensors, write_tensors
 
@@ -45,7 +45,9 @@ def reuse_freed_memory() -> None:
 class Trainer:
     """A step depends only on its number and the saved state, so a resumed run ends with the same weights."""
 
-    def __init__(self, head: Head, answers: Sequence[Answer], options: Options, state_file: Path) -> None:
+    def __init__(
+        self, head: DraftHead, answers: Sequence[TargetAnswer], options: TrainOptions, state_file: Path
+    ) -> None:
         self.head, self._options, self._state_file = head, options, state_file
         self._device = head.target.output.device
         self._dtype = fast_dtype(self._device)
@@ -73,7 +75,7 @@ class Trainer:
                 report(step + 1, f"first draft right {accuracy:.1%}")
 
     @torch.no_grad()
-    def acceptance_lengths(self, answers: Sequence[Answer], longest: int) -> dict[int, float]:
+    def acceptance_lengths(self, answers: Sequence[TargetAnswer], longest: int) -> dict[int, float]:
         """The greedy acceptance length on these answers, for each draft length up to `longest`."""
         self.head.eval()
         counts = torch.zeros(longest, 2, dtype=torch.int64)
@@ -89,7 +91,7 @@ class Trainer:
         options = self._options
         batch = batches.collate(self._schedule[step], self._device, random.Random(f"{options.seed}/{step}"))
         candidates = batches.candidate_tokens(batch, self._ranking, _CANDIDATE_TOKENS, step)
-        vocabulary = Vocabulary.of(self.head.target, candidates)
+        vocabulary = DraftVocabulary.of(self.head.target, candidates)
         with self._autocast():
             guesses = self.head.guess(batch, vocabulary, options.depth)
             loss = objective.loss(batch, vocabulary, guesses)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from twostroke.cluster.errors import UserError
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.layers import product
+from twostroke.distill.heads.layers import gemm
 from twostroke.distill.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class Vocabulary:
+class DraftVocabulary:
     """Some tokens, with their rows of the target's output layer."""
 
     ids: Tensor  # [size]
@@ -23,12 +23,12 @@ class Vocabulary:
     only_recalled: Tensor | None = None  # [size] whether a token can be proposed only where the context has it
 
     @classmethod
-    def of(cls, target: Target, ids: Tensor) -> "Vocabulary":
+    def of(cls, target: Target, ids: Tensor) -> "DraftVocabulary":
         ids = ids.to(target.output.device)
         return cls(ids, target.output[ids])
 
     def logits(self, states: Tensor) -> Tensor:
-        return product(states, self.weight).float()
+        return gemm(states, self.weight).float()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +42,26 @@ class Guesses:
     confidence: Tensor | None = None  # [n] logits of `right`, from a head that estimates it
 
 
-class Head(nn.Module, ABC):
+class DraftHead(nn.Module, ABC):
     """A draft in training. The target's embedding and output layer are shared, and frozen."""
 
     reduces_vocabulary = True
+    reads_aux_states = False
     newer_tensors: tuple[str, ...] = ()  # which a head from an older release lacks
 
     def __init__(self, target: Target, intermediate_size: int) -> None:
         super().__init__()
         self.target, self.intermediate_size = target, intermediate_size
 
-    @staticmethod
-    def taps(target: Target) -> tuple[int, ...]:
-        """The target's layers whose inputs it reads; if none, it reads the final state."""
-        return ()
+    @classmethod
+    def aux_layers(cls, target: Target) -> tuple[int, ...]:
+        """The target's layers whose inputs are its auxiliary hidden states; with none, it reads the final state."""
+        return target.aux_layers if cls.reads_aux_states else ()
+
+    def examples(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """For each anchor: its token's embedding, the features of the row before, and the state to predict."""
+        anchors = batch.anchors
+        return self.target.embed(batch.tokens[anchors]), batch.features[anchors - 1], batch.hidden[anchors]
 
     @abstractmethod
     def prepare(self, batch: Batch) -> None:
@@ -71,12 +77,12 @@ class Head(nn.Module, ABC):
                     raise UserError(f"the head to start from has no {name} of shape {list(view.shape)}")
                 view.copy_(tensors[name])
 
-    def served_vocabulary(self, token_ids: Tensor, batch: Batch) -> Vocabulary:
+    def served_vocabulary(self, token_ids: Tensor, batch: Batch) -> DraftVocabulary:
         """What it could propose for this batch, if it were exported with these ids."""
-        return Vocabulary.of(self.target, token_ids)
+        return DraftVocabulary.of(self.target, token_ids)
 
     @abstractmethod
-    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+    def guess(self, batch: Batch, vocabulary: DraftVocabulary, depth: int) -> list[Guesses]:
         """Draft up to `depth` tokens from the batch's anchors, given the true tokens before each."""
 
     @abstractmethod
@@ -86,7 +92,7 @@ class Head(nn.Module, ABC):
 
 def judge(
     batch: Batch,
-    vocabulary: Vocabulary,
+    vocabulary: DraftVocabulary,
     anchors: Tensor,
     depth: int,
     states: Tensor,

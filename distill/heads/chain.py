@@ -6,12 +6,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.base import Guesses, Head, Vocabulary, judge
+from twostroke.distill.heads.base import DraftHead, DraftVocabulary, Guesses, judge
 from twostroke.distill.heads.layers import Attention, Keys, Mlp, Norm
 from twostroke.distill.target import Target
 
 
-class ChainHead(Head):
+class ChainHead(DraftHead):
     """One decoder layer. Its entry at position p joins the target's state at p - 1 with token p."""
 
     def __init__(self, target: Target, intermediate_size: int, attention_inputs: int) -> None:
@@ -32,7 +32,7 @@ class ChainHead(Head):
     def leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The output layer's input, and the feedback for the next depth."""
 
-    def scorer(self, batch: Batch, vocabulary: Vocabulary) -> Callable[[Tensor, Tensor], Tensor]:
+    def scorer(self, batch: Batch, vocabulary: DraftVocabulary) -> Callable[[Tensor, Tensor], Tensor]:
         """Gives the logits for some rows of the batch, from their states."""
         return lambda rows, states: vocabulary.logits(states)
 
@@ -44,7 +44,7 @@ class ChainHead(Head):
         entries = batch.anchors - batch.contexts[batch.anchors] - 1  # each context's first row has no entry
         return residual.index_select(0, entries), inputs.index_select(0, entries), context
 
-    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+    def guess(self, batch: Batch, vocabulary: DraftVocabulary, depth: int) -> list[Guesses]:
         residual, inputs, context = self._begin(batch)
         anchors, score = batch.anchors, self.scorer(batch, vocabulary)
         drafts: list[Keys] = []

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.base import Guesses, Head, Vocabulary, judge
-from twostroke.distill.heads.fitting import bottleneck, regression, root_mean_square, size_of
+from twostroke.distill.heads.base import DraftHead, DraftVocabulary, Guesses, judge
+from twostroke.distill.heads.fitting import bottleneck, regression, size_of
 from twostroke.distill.heads.layers import Attention, Mlp, Norm, linear, unfused
 from twostroke.distill.target import Target
 
@@ -24,15 +24,16 @@ class _Layer(nn.Module):
         self.mlp = Mlp(target.hidden_size, intermediate_size)
 
 
-class DsparkHead(Head):
+class DsparkHead(DraftHead):
     reduces_vocabulary = False
+    reads_aux_states = True
 
     def __init__(self, target: Target, intermediate_size: int) -> None:
         super().__init__(target, intermediate_size)
         hidden, eps = target.hidden_size, target.norm_eps
         self.rank = min(MARKOV_RANK, hidden)
         self.mask_token = target.vocab_size - 1  # tokenizers put their reserved or rarest tokens last
-        self.fc = linear(len(self.taps(target)) * hidden, hidden)
+        self.fc = linear(len(self.aux_layers(target)) * hidden, hidden)
         self.hidden_norm, self.norm = Norm(hidden, eps), Norm(hidden, eps)
         self.layer = _Layer(target, intermediate_size)
         # The layout has a row for each token in both Markov tables, which a short training would mostly never visit.
@@ -41,36 +42,29 @@ class DsparkHead(Head):
         self.confidence_weight = nn.Parameter(torch.zeros(1, hidden + self.rank))
         self.confidence_bias = nn.Parameter(torch.zeros(1))
 
-    @staticmethod
-    def taps(target: Target) -> tuple[int, ...]:
-        return target.spread_taps
-
     @torch.no_grad()
     def prepare(self, batch: Batch) -> None:
-        hidden, taps = batch.hidden[batch.anchors], batch.features[batch.anchors - 1]
-        embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.layer.input_layernorm.weight.div_(root_mean_square(self.layer.input_layernorm(embeddings)))
+        embeddings, aux, hidden = self.examples(batch)
+        self.layer.input_layernorm.fit(embeddings)
         self.markov_in.weight.copy_(bottleneck(embeddings, hidden, self.rank))
         self.markov_out.weight.copy_(regression(self.markov_in(embeddings), hidden))
         unexplained = hidden - self.markov_out(self.markov_in(embeddings))
-        self.fc.weight.copy_(bottleneck(taps, unexplained, self.target.hidden_size))
+        self.fc.weight.copy_(bottleneck(aux, unexplained, self.target.hidden_size))
         # The target's state gets in through attention alone. So the anchor starts by attending to the row before it,
         # whose values are the leading columns of `fc`: those that say most about what the Markov head misses.
-        attention, shape = self.layer.self_attn, self.target.attention
-        context, group = self.hidden_norm(self.fc(taps)), shape.queries // shape.kv
+        attention, context = self.layer.self_attn, self.hidden_norm(self.fc(aux))
         attention.look_one_back(self.layer.input_layernorm(embeddings), context)
         values = attention.kv_proj.weight.chunk(2)[1]
         values.copy_(torch.eye(*values.shape))
         inputs = torch.cat([context @ values.T, self.markov_in(embeddings)], dim=-1)
         weight = regression(inputs, hidden)[:, : len(values)]
         size = size_of(inputs[:, : len(values)] @ weight.T)
-        spread = weight.unflatten(1, (shape.kv, -1)).repeat_interleave(group, 1).flatten(1)
-        attention.o_proj.weight.copy_(spread / (group * size))
+        attention.o_proj.weight.copy_(attention.for_each_query(weight, 1) / (attention.group * size))
         self.norm.weight.fill_(size)
         states = self._block(batch, batch.anchors[::3])[:, 0]
         self.markov_out.weight.copy_(regression(self.markov_in(embeddings[::3]), hidden[::3] - states))
 
-    def guess(self, batch: Batch, vocabulary: Vocabulary, depth: int) -> list[Guesses]:
+    def guess(self, batch: Batch, vocabulary: DraftVocabulary, depth: int) -> list[Guesses]:
         # A block costs BLOCK_SIZE rows whatever is accepted, so training takes every other anchor.
         anchors = batch.anchors[::2] if self.training else batch.anchors
         block_states = self._block(batch, anchors)
@@ -115,7 +109,7 @@ class DsparkHead(Head):
             "model_type": "qwen3",
             "layer_types": ["full_attention"],
             "num_target_layers": target.layers,
-            "target_layer_ids": [tap - 1 for tap in self.taps(target)],  # the layers that output them
+            "target_layer_ids": [layer - 1 for layer in self.aux_layers(target)],  # the layers that output them
             "block_size": BLOCK_SIZE,
             "mask_token_id": self.mask_token,
             "num_anchors": 512,  # DeepSpec's trainer reads it, and its model refuses a config without

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from twostroke.distill.batches import Batch
 from twostroke.distill.heads.chain import ChainHead
-from twostroke.distill.heads.fitting import bottleneck, regression, root_mean_square, size_of
+from twostroke.distill.heads.fitting import bottleneck, regression, size_of
 from twostroke.distill.heads.layers import Norm, linear, unfused
 from twostroke.distill.target import Target
 
@@ -15,38 +15,32 @@ _OUTSIDE_THE_LAYER = ("fc.weight", "norm.weight")
 
 
 class Eagle3Head(ChainHead):
+    reads_aux_states = True
+
     def __init__(self, target: Target, intermediate_size: int) -> None:
         hidden, eps = target.hidden_size, target.norm_eps
         super().__init__(target, intermediate_size, 2 * hidden)
-        self.fc = linear(len(self.taps(target)) * hidden, hidden)
+        self.fc = linear(len(self.aux_layers(target)) * hidden, hidden)
         self.input_layernorm, self.hidden_norm, self.norm = Norm(hidden, eps), Norm(hidden, eps), Norm(hidden, eps)
-
-    @staticmethod
-    def taps(target: Target) -> tuple[int, ...]:
-        return target.spread_taps
 
     @torch.no_grad()
     def prepare(self, batch: Batch) -> None:
-        hidden, taps = batch.hidden[batch.anchors], batch.features[batch.anchors - 1]
-        embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.input_layernorm.weight.div_(root_mean_square(self.input_layernorm(embeddings)))
+        embeddings, aux, hidden = self.examples(batch)
+        self.input_layernorm.fit(embeddings)
         embeddings = self.input_layernorm(embeddings)
         # The newest token gets in through attention alone. So queries start equal to keys, which makes a row attend to
         # itself, and values start as a summary of its token.
-        attention, shape = self.self_attn, self.target.attention
-        group = shape.queries // shape.kv
+        attention = self.self_attn
         keys, values = attention.kv_proj.weight.chunk(2)
-        attention.q_proj.weight.copy_(keys.unflatten(0, (shape.kv, -1)).repeat_interleave(group, 0).flatten(0, 1))
+        attention.q_proj.weight.copy_(attention.for_each_query(keys, 0))
         summary = bottleneck(embeddings, hidden, len(values))
         values.copy_(torch.cat([summary, torch.zeros_like(summary)], dim=1))
-        inputs = torch.cat([taps, embeddings @ summary.T], dim=-1)
+        inputs = torch.cat([aux, embeddings @ summary.T], dim=-1)
         weight = regression(inputs, hidden)
         size = size_of(inputs @ weight.T)
-        from_taps, from_values = (weight / size).split([taps.shape[1], len(values)], dim=1)
-        self.fc.weight.copy_(from_taps)
-        attention.o_proj.weight.copy_(
-            from_values.unflatten(1, (shape.kv, -1)).repeat_interleave(group, 1).flatten(1) / group
-        )
+        from_aux, from_values = (weight / size).split([aux.shape[1], len(values)], dim=1)
+        self.fc.weight.copy_(from_aux)
+        attention.o_proj.weight.copy_(attention.for_each_query(from_values, 1) / attention.group)
         self.norm.weight.fill_(size)
 
     def read(self, features: Tensor) -> Tensor:
@@ -63,8 +57,8 @@ class Eagle3Head(ChainHead):
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
             "draft_vocab_size": len(token_ids),
-            # This layout names a tap by the layer that outputs it.
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps(self.target)]},
+            # This layout names each state by the layer that outputs it.
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in self.aux_layers(self.target)]},
         }
         tensors = {
             name if name in _OUTSIDE_THE_LAYER else f"midlayer.{name}": weight for name, weight in unfused(self).items()

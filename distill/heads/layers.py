@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.fitting import regression
+from twostroke.distill.heads.fitting import regression, root_mean_square
 from twostroke.distill.target import Target
 
 _ROW_MULTIPLE = 96
@@ -26,8 +26,12 @@ class Norm(nn.Module):
         rows = rows.float()
         return rows * torch.rsqrt((rows * rows).mean(-1, keepdim=True) + self.eps) * self.weight
 
+    def fit(self, rows: Tensor) -> None:
+        """Scale the weight so that each column of these rows comes out at unit size."""
+        self.weight.div_(root_mean_square(self(rows)))
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
+
+def gemm(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T. On a CPU torch compiles a bfloat16 kernel for every new shape, so row counts are rounded up."""
     if not torch.is_autocast_enabled("cpu"):
         return functional.linear(rows.float(), weight.float())
@@ -37,7 +41,7 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
 
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return product(input, self.weight)
+        return gemm(input, self.weight)
 
 
 def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
@@ -72,7 +76,7 @@ class Attention(nn.Module):
     def __init__(self, target: Target, inputs: int, head_norms: bool = False) -> None:
         super().__init__()
         shape = target.attention
-        self.head_size = shape.size
+        self.head_size, self.group = shape.size, shape.queries // shape.kv
         self.q_proj = linear(inputs, shape.queries * shape.size, gain=0.5)
         self.kv_proj = linear(inputs, 2 * shape.kv * shape.size)
         self.o_proj = linear(shape.queries * shape.size, target.hidden_size, gain=0)
@@ -102,6 +106,10 @@ class Attention(nn.Module):
                 visible = torch.cat([earlier, *(other == own[:, None] for other in rows[1:])], dim=1)
                 outputs.append(_attend(asking, torch.cat(keys), torch.cat(values), visible))
         return self.o_proj(torch.cat(outputs))
+
+    def for_each_query(self, weight: Tensor, dim: int) -> Tensor:
+        """Repeat each KV head's part of a dimension for all the query heads that share it."""
+        return weight.unflatten(dim, (-1, self.head_size)).repeat_interleave(self.group, dim).flatten(dim, dim + 1)
 
     def slowest_dimensions(self, count: int) -> Tensor:
         """The dimensions of a head that rope turns least, and which can so match content over a distance."""

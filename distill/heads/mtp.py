@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.base import Vocabulary
+from twostroke.distill.heads.base import DraftVocabulary
 from twostroke.distill.heads.chain import ChainHead
-from twostroke.distill.heads.fitting import regression, root_mean_square, size_of
+from twostroke.distill.heads.fitting import regression, size_of
 from twostroke.distill.heads.induction import wire_copy, wire_lookup
 from twostroke.distill.heads.layers import Norm, linear, unfused
 from twostroke.distill.heads.recall import RecallBonus, matches
@@ -31,10 +31,9 @@ class MtpHead(ChainHead):
 
     @torch.no_grad()
     def prepare(self, batch: Batch) -> None:
-        hidden, previous = batch.hidden[batch.anchors], batch.hidden[batch.anchors - 1]
-        embeddings = self.target.embed(batch.tokens[batch.anchors])
-        self.hnorm.weight.div_(root_mean_square(self.hnorm(previous)))
-        self.enorm.weight.div_(root_mean_square(self.enorm(embeddings)))
+        embeddings, previous, hidden = self.examples(batch)
+        self.hnorm.fit(previous)
+        self.enorm.fit(embeddings)
         inputs = torch.cat([self.enorm(embeddings), self.hnorm(previous)], dim=-1)
         weight = regression(inputs, hidden)
         size = size_of(inputs @ weight.T)
@@ -52,13 +51,13 @@ class MtpHead(ChainHead):
         states = self.shared_head["norm"](residual)
         return states, states
 
-    def scorer(self, batch: Batch, vocabulary: Vocabulary) -> Callable[[Tensor, Tensor], Tensor]:
+    def scorer(self, batch: Batch, vocabulary: DraftVocabulary) -> Callable[[Tensor, Tensor], Tensor]:
         found = matches(batch, vocabulary.ids, self.target.vocab_size)
         return lambda rows, states: self.recall(states, vocabulary, found[rows])
 
-    def served_vocabulary(self, token_ids: Tensor, batch: Batch) -> Vocabulary:
+    def served_vocabulary(self, token_ids: Tensor, batch: Batch) -> DraftVocabulary:
         token_ids = token_ids.to(batch.tokens.device)
-        vocabulary = Vocabulary.of(self.target, torch.cat([token_ids, batch.tokens]).unique())
+        vocabulary = DraftVocabulary.of(self.target, torch.cat([token_ids, batch.tokens]).unique())
         return replace(vocabulary, only_recalled=~torch.isin(vocabulary.ids, token_ids))
 
     def export(self, token_ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from twostroke.distill.batches import Batch
-from twostroke.distill.heads.base import Vocabulary
+from twostroke.distill.heads.base import DraftVocabulary
 from twostroke.distill.heads.layers import linear
 from twostroke.kernels.recall import LONGEST_MATCH, WINDOW
 
@@ -36,7 +36,7 @@ class RecallBonus(nn.Module):
         self.gate = linear(hidden, LONGEST_MATCH + 1, gain=0)
         self.bias = nn.Parameter(torch.tensor(_FIRST_BONUSES))
 
-    def forward(self, states: Tensor, vocabulary: Vocabulary, found: Tensor) -> Tensor:
+    def forward(self, states: Tensor, vocabulary: DraftVocabulary, found: Tensor) -> Tensor:
         """The logits, given these rows of `matches`."""
         bonuses = self.gate(states).float() + self.bias
         rows, columns = found.nonzero(as_tuple=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.tiny import write_model
-from twostroke.distill.options import Kind, Options
+from twostroke.distill.options import Kind, TrainOptions
 from twostroke.distill.pipeline import train
 
 
@@ -17,10 +17,10 @@ def _keep_torch_threads():
 
 @pytest.fixture(scope="session")
 def answered(tmp_path_factory):
-    """Options whose work folder has a tiny model's answers to 128 built-in prompts, with the taps."""
+    """Options whose work folder has a tiny model's answers to 128 built-in prompts, with auxiliary hidden states."""
     folder = tmp_path_factory.mktemp("distill")
     model = write_model(folder / "model", num_hidden_layers=4)
     sizes = {"num_prompts": 128, "max_tokens": 32, "batch_tokens": 256, "draft_vocab_size": 240}
-    options = Options(str(model), folder / "head", work_dir=folder / "work", threads=1, device="cpu", **sizes)
+    options = TrainOptions(str(model), folder / "head", work_dir=folder / "work", threads=1, device="cpu", **sizes)
     train(replace(options, kind=Kind.EAGLE3, part=(1, 1)))
     return options

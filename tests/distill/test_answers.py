@@ -20,7 +20,7 @@ def assert_states_match_transformers(model_folder, answers):
             expected = model(answer.tokens[None, :-1].long(), output_hidden_states=True)
         states = [state[0] for state in expected.hidden_states]
         torch.testing.assert_close(answer.hidden.float(), states[-1], atol=0.01, rtol=0.01)
-        torch.testing.assert_close(answer.taps.float(), torch.cat(states[1:4], dim=1), atol=0.01, rtol=0.01)
+        torch.testing.assert_close(answer.aux_states.float(), torch.cat(states[1:4], dim=1), atol=0.01, rtol=0.01)
         if answer.greedy:
             logits = expected.logits[0, answer.prompt_length - 1 :]
             chosen = logits.gather(1, answer.tokens[answer.prompt_length :, None].long())[:, 0]

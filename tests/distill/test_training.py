@@ -16,7 +16,7 @@ from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.build import build_decode_engine
 from twostroke.distill import pipeline, trainer
-from twostroke.distill.batches import Answer, collate
+from twostroke.distill.batches import TargetAnswer, collate
 from twostroke.distill.heads.recall import matches
 from twostroke.distill.optimizer import orthogonalize
 from twostroke.distill.options import Kind
@@ -110,7 +110,7 @@ def test_training_starts_from_a_head_of_format_version_1(answered, tmp_path):
 def test_training_finds_each_tokens_longest_match_in_its_own_context():
     torch.manual_seed(0)
     texts = [torch.randint(spread, (length,)) for spread, length in ((1, 14), (2, 60), (9, 2), (9, 5), (9, 80))]
-    batch = collate([Answer(text, 1, torch.zeros(len(text) - 1, 4), None) for text in texts], torch.device("cpu"))
+    batch = collate([TargetAnswer(text, 1, torch.zeros(len(text) - 1, 4), None) for text in texts], torch.device("cpu"))
     ids = [7, 0, 1, 4]
     plain = [longest_matches(text[:end].tolist()) for text in texts for end in range(1, len(text))]
     assert matches(batch, torch.tensor(ids), 9).tolist() == [[row.get(i, -1) + 1 for i in ids] for row in plain]
@@ -131,9 +131,9 @@ def test_orthogonalize_evens_out_singular_values():
         assert 0.6 < values.min() <= values.max() < 1.3
 
 
-def test_taps_are_distinct_layers_at_every_depth(answered):
+def test_the_auxiliary_layers_are_distinct_at_every_depth(answered):
     target = Target.load(Checkpoint.open(answered.model), torch.device("cpu"))
-    assert replace(target, layers=30).spread_taps == (2, 15, 27)
+    assert replace(target, layers=30).aux_layers == (2, 15, 27)
     for layers in range(4, 40):
-        low, middle, high = replace(target, layers=layers).spread_taps
+        low, middle, high = replace(target, layers=layers).aux_layers
         assert 0 < low < middle < high < layers
