@@ -25,7 +25,7 @@ LONGEST_FIRST = [
     ["router/test_router_process.py"],
     ["engine/models/test_families.py"],
     ["gpu/test_engine.py"],
-    ["kernels/test_cpu_linear.py"],
+    ["kernels/test_cpu_gemm.py"],
 ]
 LINE_OF = {f"tests/{name}": line for line, names in enumerate(LONGEST_FIRST) for name in names}
 

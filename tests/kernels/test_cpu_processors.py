@@ -23,9 +23,9 @@ modules, compile_here = [], ccallback.CFunc.compile
 
 def compile_and_keep(self):
     compile_here(self)
-    modules.append(self.inspect_llvm())
+    modules.append(str(self._library._get_module_for_linking()))  # unlike inspect_llvm, there for cached code too
 
-ccallback.CFunc.compile, ccallback.CFunc.enable_caching = compile_and_keep, lambda self: None
+ccallback.CFunc.compile = compile_and_keep
 from tests.kernels import test_cpu_attention as attention, test_cpu_gemm as gemm, test_cpu_sampling as sampling
 gemm.test_gemm_matches_float64(gemm.PRECISIONS["bfloat16"], 5, 259, 112, True)
 gemm.test_gemm_matches_float64(gemm.PRECISIONS["int8"], 5, 259, 112, True)
