@@ -31,7 +31,7 @@ from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.engine.offline import generate
 from twostroke.engine.runner.plan import Plan, PlanEntry
 from twostroke.engine.runner.runner import Runner
-from twostroke.engine.scheduler import pages_for
+from twostroke.engine.runner.warmup import map_first_pages
 from twostroke.text.prompt_encoder import PromptEncoder
 
 REFERENCE = {"activations": "float32", "kv_dtype": "float32"}
@@ -60,7 +60,7 @@ def answer_logits(runner: Runner, text: AnsweredPrompt) -> Tensor:
     """The logits that predict each token of the answer."""
     inputs, found = text.tokens[:-1], []
     runner.open(0, inputs, SamplingParams())
-    runner.map_pages(0, 0, range(1, pages_for(len(inputs)) + 1))
+    map_first_pages(runner, 0, len(inputs))
     entry = PlanEntry(0, len(inputs), sample=False, scored=len(text.tokens) - text.prompt_length)
     runner.step(Plan([entry], before_sampling=lambda logits: found.append(logits.values.clone())))()
     return found[0]

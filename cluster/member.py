@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from typing import Protocol
 
 import zmq
 
@@ -21,6 +22,7 @@ from twostroke.cluster.messages import (
     Dismissed,
     Fingerprint,
     Heartbeat,
+    Held,
     Inventory,
     Join,
     Leaving,
@@ -30,10 +32,10 @@ from twostroke.cluster.messages import (
     Refused,
     Rejoin,
     Role,
+    Stats,
 )
 from twostroke.cluster.network import Network, Socket, send
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +45,38 @@ STALL_SECONDS = 300.0  # a single step that takes this long has hung
 ANSWER_SECONDS = 1.0  # how long a member that is leaving and holds nothing waits for the router
 
 
+class Outbox(Protocol):
+    def to_router(self, message: Message) -> None: ...
+
+    def to_detokenizer(self, address: str, output: Output) -> None: ...
+
+
+class StateMachine(Protocol):
+    """A member without its sockets and clocks."""
+
+    def handle(self, message: Message) -> None:
+        """Take one message, which may be stale, repeated or meant for another role."""
+
+    def step(self) -> None:
+        """Do one round of work, if there is any."""
+
+    def timeout(self) -> float | None:
+        """Seconds that may pass before the next `step`; None to wait for a message."""
+
+    def held(self) -> list[Held]: ...
+
+    def held_count(self) -> int: ...
+
+    def stats(self) -> Stats: ...
+
+
 def beat_seconds(settings: Settings) -> float:
     """The time between pings, and between heartbeats."""
     return min(1.0, settings.heartbeat_timeout / 5)
 
 
 class MemberLoop:
-    """One process's place in the cluster. It is also the `Outbox` of that process's `Work`."""
+    """One process's place in the cluster. It is also the `Outbox` of that process's `StateMachine`."""
 
     def __init__(self, settings: Settings, role: Role) -> None:
         if not settings.router:
@@ -81,8 +108,8 @@ class MemberLoop:
     def to_router(self, message: Message) -> None:
         self._for_router.append(message)
 
-    def to_detokenizer(self, address: str, tokens: Output) -> None:
-        self._for_detokenizers[address].append(tokens)
+    def to_detokenizer(self, address: str, output: Output) -> None:
+        self._for_detokenizers[address].append(output)
 
     def wake(self) -> None:
         """Make the loop come round. Any thread may call it."""
@@ -94,7 +121,7 @@ class MemberLoop:
         host = self._settings.advertise or socket.gethostname()
         return Join(PROTOCOL, self._role, name, os.getpid(), host, fingerprint, addresses)
 
-    def run(self, work: Work, join: Join, inbox: Socket | None = None) -> None:
+    def run(self, machine: StateMachine, join: Join, inbox: Socket | None = None) -> None:
         """Serve until dismissed. `inbox` is a second source of messages, beside the router."""
         poller = zmq.Poller()
         for source in (self._router, self._wake_reader.fileno(), *([inbox] if inbox else [])):
@@ -105,31 +132,31 @@ class MemberLoop:
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of some stream
         sys.setswitchinterval(0.001)  # a link's thread needs the GIL several times for each hand-off
         threading.Thread(target=self._heartbeat, name="heartbeat", daemon=True).start()
-        while not self._may_exit(work):
+        while not self._may_exit(machine):
             self._keep_in_touch(join)
-            if (timeout := work.timeout()) is None:
+            if (timeout := machine.timeout()) is None:
                 timeout = max(self._join_due - time.monotonic(), 0.001)
             for source, _ in poller.poll(int(1000 * min(timeout, self._beat))):
                 if isinstance(source, int):
                     self._wake_reader.recv(4096)
                 else:
                     for message in self.network.receive(source):
-                        self._handle(work, message, from_router=source is self._router)
+                        self._handle(machine, message, from_router=source is self._router)
             self._flush()  # a reservation's answer doesn't wait for the step
-            work.step()
+            machine.step()
             self._turned_at = time.monotonic()
-            self._report(work)
+            self._report(machine)
             self._flush()
         log.info("%s has left", self.id)
 
-    def _handle(self, work: Work, message: Message, from_router: bool) -> None:
+    def _handle(self, machine: StateMachine, message: Message, from_router: bool) -> None:
         if not from_router:
             if isinstance(message, Output):
-                work.handle(message)
+                machine.handle(message)
             return
         match message:
             case Ping():
-                self._on_ping(work, message)
+                self._on_ping(machine, message)
             case Rejoin():
                 self._join_due = 0.0
             case Refused():
@@ -137,9 +164,9 @@ class MemberLoop:
             case Dismissed():
                 self._dismissed = self._leaving_since is not None
             case _:
-                work.handle(message)
+                machine.handle(message)
 
-    def _on_ping(self, work: Work, ping: Ping) -> None:
+    def _on_ping(self, machine: StateMachine, ping: Ping) -> None:
         if not self._joined:
             self._joined = True
             log.info("%s has joined the router at %s", self.id, self._router_address)
@@ -149,8 +176,8 @@ class MemberLoop:
         for address in ping.gone:
             if lost := self._detokenizers.pop(address, None):
                 lost.close()
-        work.handle(ping)
-        self.to_router(Inventory(ping.serial, work.held()))
+        machine.handle(ping)
+        self.to_router(Inventory(ping.serial, machine.held()))
 
     def _keep_in_touch(self, join: Join) -> None:
         now = time.monotonic()
@@ -168,13 +195,13 @@ class MemberLoop:
             log.warning("no answer from %s: is the router up, with the same secret?", self._router_address)
         self._flush()
 
-    def _report(self, work: Work) -> None:
+    def _report(self, machine: StateMachine) -> None:
         """Send the counters; at once if a request ended, so that they are in /metrics before its answer is out."""
-        count, self._held_count = self._held_count, work.held_count()
-        resting = work.timeout() is None and (count != self._held_count or not count)
+        count, self._held_count = self._held_count, machine.held_count()
+        resting = machine.timeout() is None and (count != self._held_count or not count)
         if self._turned_at >= self._stats_due or self._held_count < count or resting:
             self._stats_due = self._turned_at + STATS_SECONDS
-            stats = work.stats()
+            stats = machine.stats()
             stats.counters["malformed_frames"] = self.network.malformed_frames
             self.to_router(stats)
 
@@ -197,13 +224,13 @@ class MemberLoop:
     def _on_sigterm(self, *_: object) -> None:
         self._leaving_since = self._leaving_since or time.monotonic()
 
-    def _may_exit(self, work: Work) -> bool:
+    def _may_exit(self, machine: StateMachine) -> bool:
         if self._leaving_since is None:
             return False
         waited = time.monotonic() - self._leaving_since
         # With no router to hand them to, or to send their text on, its requests are of use to nobody.
         router_is_gone = not self._joined or not self._router.poll(0, zmq.POLLOUT)
-        unneeded = router_is_gone or (waited > ANSWER_SECONDS and not work.held_count())
+        unneeded = router_is_gone or (waited > ANSWER_SECONDS and not machine.held_count())
         return self._dismissed or unneeded or waited > self._settings.drain_timeout
 
     def _heartbeat(self) -> None:

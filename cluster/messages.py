@@ -1,8 +1,8 @@
 """Everything that the processes say to each other, grouped by receiver.
 
 A request's way: the router sends `Open` to a detokenizer and `Admit` to a decode worker, which answers `Reserved`.
-The router then sends `Prefill` to a prefill worker, which announces `Pages` on the KV link until the decode worker
-says `Decoding`. Both workers send `Output` to the detokenizer, and it sends `Output` to the router.
+The router then sends `Prefill` to a prefill worker, which announces `KVChunk`s on the KV link until the decode worker
+says `Decoding`. Both workers send `Output` to the detokenizer, which adds the text and sends it on to the router.
 
 Any message may be lost, late or repeated. Each names its `(request, attempt)`, and tokens their position, so the
 receiver drops what is stale; `Ping` and `Inventory` find what went missing.
@@ -36,12 +36,14 @@ class Job:
     """What a worker needs to run one attempt."""
 
     request: str
-    attempt: int
     prompt: list[int]
-    output: list[int]  # of earlier attempts
     params: SamplingParams
-    arrival: float  # of the first attempt, on the router's clock: the oldest request is preempted last
-    detokenizer: str  # the address that takes its `Output`
+    output: list[int] = field(default_factory=list)  # of earlier attempts
+    attempt: int = 0
+    arrival: float = 0.0  # of the first attempt, on the router's clock: the oldest request is preempted last
+    detokenizer: str = ""  # the address that takes its `Output`
+    cache_salt: str = ""  # jobs with different salts share no KV
+    parent: str = ""  # the same for all choices of one prompt
 
 
 # From the router, to any member
@@ -107,18 +109,35 @@ class Prefill:
 
 
 @dataclass(frozen=True, slots=True)
-class Pages:
+class Segment:
+    """The pages of one cache group for a range of positions."""
+
+    group: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class KVChunk:
+    """What a decode worker needs of a range of a prompt's positions. Its payload is the segments' pages, in order."""
+
+    request: str
+    attempt: int
+    start: int
+    end: int
+    segments: tuple[Segment, ...]
+    first_token: int | None = None  # on the last chunk, whose payload ends with the request's states
+
+
+@dataclass(frozen=True, slots=True)
+class Announcement:
     """Payload number `sequence` of this link is on its way."""
 
     link: str  # never used for a second process group
     sender: str  # the address of the prefill worker's end
     sequence: int
-    request: str
-    attempt: int
-    first_page: int
-    page_count: int
     size: int  # bytes
-    first_token: int | None = None  # on the last payload, which ends with the hidden state
+    chunk: KVChunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,10 +189,11 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """What members must agree on, as names and values for a person to read."""
+    """What members must agree on, as names and values for a person to read. The first two seed the page hashes."""
 
     required: dict[str, str]  # a difference breaks the hand-off
-    advisory: dict[str, str] = field(default_factory=dict)  # a difference only changes the text
+    advisory: dict[str, str] = field(default_factory=dict)  # a difference only changes the bits
+    serving: dict[str, str] = field(default_factory=dict)  # a difference changes no page, but is refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,7 +284,7 @@ class Leaving:
 
 ToMember = Ping | Rejoin | Refused | Dismissed | Cancel
 ToDecode = Admit | PrefillHere
-OnLink = Pages | Rendezvous
+OnLink = Announcement | Rendezvous
 ToDetokenizer = Open | Output
-ToRouter = Output | Join | Heartbeat | Inventory | Stats | Reserved | Decoding | Dropped | Failed | Leaving
+ToRouter = Join | Heartbeat | Inventory | Stats | Reserved | Decoding | Dropped | Failed | Leaving
 Message = ToMember | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter

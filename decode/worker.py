@@ -1,52 +1,56 @@
-"""The decode worker: it reserves pages, takes a prefill worker's KV or computes the prompt itself, and decodes."""
+"""The decode worker: it reserves pages, receives a prefill worker's KV or computes the prompt itself, and decodes."""
+
+from torch import Tensor
 
 from twostroke.cluster import messages as m
-from twostroke.cluster.kv_transfer.connector import Arrived, Broken, LinkEvent, Parcel
+from twostroke.cluster.kv_transfer.connector import Broken, Received, TransferEvent
 from twostroke.cluster.settings import Settings
-from twostroke.decode.build import build_decode_engine
-from twostroke.engine import events
-from twostroke.engine.serving import Attempt, EngineWork
-from twostroke.engine.worker_main import run_worker
+from twostroke.decode.engine import make_decode_engine
+from twostroke.engine.request import Phase, Request
+from twostroke.engine.worker import Worker, run_worker
 
 
-class DecodeWork(EngineWork):
+class DecodeWorker(Worker):
     def handle(self, message: m.Message) -> None:
         match message:
             case m.Admit(job, local):
-                if attempt := self.begin(job):
-                    queue = self.engine.add if local else self.engine.reserve
-                    queue(attempt.key, job.prompt, job.params, job.output, arrival=job.arrival)
-                    self.take(self.engine.admit())  # so that `Reserved` leaves before the next step
+                self.add(job, remote=not local)
+                self.report(self.engine.admit())  # so that `Reserved` leaves before the next step
             case m.PrefillHere():
-                if (attempt := self.find((message.request, message.attempt))) and attempt.reserved:
-                    attempt.reserved = False
-                    self.engine.prefill_here(attempt.key)
+                if request := self._reservation((message.request, message.attempt)):
+                    self.engine.prefill_here(request)
             case _:
                 super().handle(message)
 
-    def on_event(self, attempt: Attempt, event: events.Event) -> None:
-        if isinstance(event, events.Reserved):
-            attempt.reserved = True
-            self.outbox.to_router(m.Reserved(*attempt.key, event.held_tokens))
-        else:
-            super().on_event(attempt, event)
-
-    def on_link_event(self, event: LinkEvent) -> None:
+    def on_transfer(self, event: TransferEvent) -> None:
         match event:
-            case Arrived(parcel) if (attempt := self.find(parcel.key)) and attempt.reserved:
-                self._take_parcel(attempt, parcel)
-            case Broken(key) if (attempt := self.find(key)) and attempt.reserved:
-                self.give_up(attempt, m.Dropped(*key, "link"))
+            case Received(chunk, payload) if request := self._reservation((chunk.request, chunk.attempt)):
+                if not self._receive(request, chunk, payload):
+                    self.drop(request)
+                elif chunk.first_token is not None:
+                    self.engine.start_decode(request, chunk.first_token)
+                    self.outbox.to_router(m.Decoding(*request.key))
+            case Broken(key) if request := self._reservation(key):
+                self.drop(request)
 
-    def _take_parcel(self, attempt: Attempt, parcel: Parcel) -> None:
-        key = attempt.key
-        if not self.engine.receive(key, parcel.first_page, parcel.page_count, parcel.payload, parcel.first_token):
-            self.give_up(attempt, m.Dropped(*key, "link"))
-        elif parcel.first_token is not None:
-            attempt.reserved = False
-            attempt.position += 1
-            self.outbox.to_router(m.Decoding(*key))
+    def _reservation(self, key: m.Key) -> Request | None:
+        request = self.find(key)
+        return request if request is not None and request.phase is Phase.RESERVED else None
+
+    def _receive(self, request: Request, chunk: m.KVChunk, payload: Tensor) -> bool:
+        """False, with nothing written, unless this is the chunk that the reservation expects next."""
+        cache, executor, kv = self.engine.cache, self.engine.executor, request.kv
+        if chunk.first_token is None:
+            ends_well = chunk.start < chunk.end <= kv.length and chunk.end % cache.layout.alignment == 0
+        else:
+            ends_well = chunk.end == kv.length and 0 <= chunk.first_token < executor.vocab_size
+        if chunk.start != kv.computed or not ends_well or not cache.receive(kv, chunk.start, chunk.end, chunk.segments):
+            return False
+        slot = None if chunk.first_token is None else request.slot
+        executor.unpack(list(cache.pages_of(kv, chunk.segments)), slot, payload)
+        cache.publish(kv, request.tokens, chunk.end)
+        return True
 
 
 def run(settings: Settings) -> None:
-    run_worker(settings, "decode", build_decode_engine, DecodeWork)
+    run_worker(settings, "decode", make_decode_engine, DecodeWorker)

@@ -7,10 +7,9 @@ import zmq
 
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
-from twostroke.cluster.member import MemberLoop
+from twostroke.cluster.member import MemberLoop, Outbox
 from twostroke.cluster.messages import Cancel, Held, Key, Message, Open, Output, Ping, Stats
 from twostroke.cluster.settings import Settings
-from twostroke.cluster.work import Outbox
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ class _Sequence:
     ahead: dict[int, Output] = field(default_factory=dict)  # by position
 
 
-class DetokenizerWork:
+class DetokenizerWorker:
     def __init__(self, vocabulary: TokenBytes, outbox: Outbox) -> None:
         self._vocabulary = vocabulary
         self._outbox = outbox
@@ -110,5 +109,5 @@ def run(settings: Settings) -> None:
     inbox = loop.network.socket(zmq.PULL)
     address = loop.network.bind(inbox)
     checkpoint = Checkpoint.open(settings.model, weights=False)
-    work = DetokenizerWork(TokenBytes.load(checkpoint.folder), loop)
+    work = DetokenizerWorker(TokenBytes.load(checkpoint.folder), loop)
     loop.run(work, loop.introduction(text_fingerprint(checkpoint), (address,)), inbox)

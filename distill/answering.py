@@ -9,6 +9,7 @@ import torch
 
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.messages import Dropped, Failed, Job, Output
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
@@ -19,7 +20,6 @@ from twostroke.distill.prompts import Conversation, PromptSource, message, whole
 from twostroke.distill.recording import RecordingRunner
 from twostroke.distill.storage import AnswerStore
 from twostroke.engine.engine import Engine
-from twostroke.engine.events import Failed, Output, Preempted
 from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.text.prompt_encoder import PromptEncoder
 
@@ -120,22 +120,20 @@ class Answerer:
 
     def _start(self, question: _Question) -> None:
         self._open[question.params.seed] = question
-        self._engine.add(
-            question.params.seed, question.prompt, question.params, question.output, arrival=question.index
-        )
+        name, output = str(question.params.seed), list(question.output)
+        self._engine.add(Job(name, question.prompt, question.params, output, arrival=question.index))
 
     def _step(self) -> list[int]:
         """Run the engine once. Gives the prompts that are now done, follow-up included."""
         finished = []
-        for event in self._engine.step():
-            assert isinstance(event.key, int)
-            question = self._open[event.key]
+        for job, event in self._engine.step():
+            question = self._open[job.params.seed]
             match event:
                 case Output():
                     question.output += event.tokens
-                    if event.finish and not self._go_on(self._open.pop(event.key)):
+                    if event.finish and not self._go_on(self._open.pop(job.params.seed)):
                         finished.append(question.index)
-                case Preempted():
+                case Dropped():
                     self._start(question)
                 case Failed():
                     raise UserError(f"prompt {question.index + 1} failed: {event.reason}")

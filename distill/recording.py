@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from twostroke.cluster.sampling import SamplingParams
+from twostroke.engine.kv_cache.storage import LayerCache
 from twostroke.engine.models.base import Model
 from twostroke.engine.models.workspace import Workspace
 from twostroke.engine.runner.plan import PendingStep, Plan
@@ -25,7 +26,7 @@ class _Tapped:
         return getattr(self._model, name)
 
     def forward(
-        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+        self, rows: Rows, caches: Sequence[LayerCache], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
     ) -> None:
         columns = self.values[: len(rows)].split(self._model.hidden_size, dim=1)
         self._model.forward(rows, caches, work, hidden, dict(zip(self._layers, columns, strict=False)))

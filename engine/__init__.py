@@ -1,0 +1,1 @@
+"""What both workers run: the engine's loop, its scheduler and cache, the models and the drafts."""

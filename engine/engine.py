@@ -1,27 +1,34 @@
-"""What a worker's loop drives: requests go in, `step` runs the device once, and events come out.
+"""What a worker's loop drives: jobs go in, `step` schedules, runs and updates once, and events come out.
 
-A request waits until its pages are free. Then either its prompt is computed here in chunks, or a prefill worker's pages
-are received. It decodes, with whatever drafts the policy picks, until it ends or an older request needs its pages.
+A request waits until its pages are free. Then either its prompt is computed here in chunks, or a prefill worker's KV is
+received. It decodes, with whatever drafts the policy picks, until it ends or an older request needs its pages.
 """
 
 import itertools
 import time
-from collections.abc import Hashable, KeysView, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
-from torch import Tensor
-
-from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.cluster.sampling import SamplingParams
-from twostroke.engine import handoff
-from twostroke.engine.drafts.policy import DraftPolicy
-from twostroke.engine.events import Counters, Event, Gauges, Output, Preempted, Reserved
-from twostroke.engine.launch import Flight, launch
-from twostroke.engine.reading import Reader
+from twostroke.cluster.messages import Dropped, Failed, Finish, Job, Output, Reserved
+from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
+from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
-from twostroke.engine.roster import Roster
-from twostroke.engine.runner.runner import Runner
-from twostroke.engine.sampling.grammar import GrammarCompiler
-from twostroke.engine.scheduler import Scheduler
+from twostroke.engine.runner.plan import Executor, PendingStep
+from twostroke.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from twostroke.engine.sampling.logits_processor import LogitsProcessor, needs_processor
+from twostroke.engine.sampling.sampler import Sampled, add_sampling_hooks
+from twostroke.engine.scheduler import Batch, Scheduler
+from twostroke.engine.stats import Counters, Gauges
+
+# After an `Output` with `finish`, a `Dropped` or a `Failed`, the engine has forgotten the request.
+Event = Output | Reserved | Dropped | Failed
+
+
+@dataclass(slots=True)
+class InFlightBatch:
+    batch: Batch
+    sampled: dict[Request, Sampled]
+    result: PendingStep
 
 
 class Engine:
@@ -29,184 +36,256 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        executor: Executor,
         policy: DraftPolicy | None = None,
         *,
         overlap: bool = False,
         cache_pages: int | None = None,
+        hash_seed: bytes = b"",
         grammars: GrammarCompiler | None = None,
     ) -> None:
-        self.runner = runner
-        self.device = runner.kernels.device
-        self.policy = policy
-        self.overlap = overlap
-        longest = policy.longest if policy else 0
-        self.counters = Counters(accepted_per_position=[0] * longest)
-        block = runner.draft.block if runner.draft and policy else 1
-        self._scheduler = Scheduler(runner.limits, runner, longest, cache_pages, block)
+        self.executor, self.policy, self.overlap = executor, policy, overlap
+        self.cache = KVCacheManager(executor.layout, cache_pages, hash_seed)
+        self.requests: dict[str, Request] = {}  # at most one attempt of each
+        self.compiling: dict[Request, Future[Grammar]] = {}  # these join the scheduler's queue afterwards
+        self.counters = Counters(accepted_per_position=[0] * (policy.longest if policy else 0))
+        self._scheduler = Scheduler(executor, self.cache, policy)
         self.max_length = self._scheduler.max_length
         self._grammars = grammars
-        self._roster = Roster(runner, self._scheduler, grammars)
-        self._reader = Reader(runner, self._scheduler, self._roster, policy, self.counters)
-        self._flight: Flight | None = None
+        self._constrained = 0  # requests with a grammar
+        self._events: list[tuple[Job, Event]] = []
+        self._in_flight: InFlightBatch | None = None
+        self._stuck = False  # the last step found nothing to run, and nothing has happened since
         self._serial = itertools.count()
+        self._draft_length = 0.0  # moving average, for each request and step
+        self._updated_at: float | None = None
 
-    # Requests
+    def add(self, job: Job, *, remote: bool = False, prefill_only: bool = False) -> Request | None:
+        """Queue a job in place of any earlier attempt. None if it is late, repeated, bad or complete.
 
-    def add(
-        self,
-        key: Hashable,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        output: Sequence[int] = (),
-        *,
-        arrival: float | None = None,
-        handoff_from: int | None = None,
-    ) -> None:
-        """Queue a prompt, with the `output` of earlier attempts. A request keeps its first `arrival` over attempts.
-
-        With `handoff_from`, its pages from that token on leave in `Handoff` events, and it is not decoded here.
+        A `remote` one is `Reserved`, and waits for its KV. A `prefill_only` one keeps its pages after its first token.
         """
-        request = self._request(key, prompt, params, output, arrival)
-        if handoff_from is not None:
-            request.next_export = min(handoff_from, len(request.tokens)) // PAGE_TOKENS
-        self._roster.enter(request)
+        if (known := self.requests.get(job.request)) and known.job.attempt >= job.attempt:
+            return None
+        self.cancel(job.request)
+        params, tokens = job.params, [*job.prompt, *job.output]
+        end, rank = min(len(job.prompt) + params.max_tokens, self.max_length), (job.arrival, next(self._serial))
+        kv = self.cache.new_request(job.cache_salt, job.parent or job.request)
+        request = Request(job, tokens, len(job.prompt), params, end, rank, remote, prefill_only, kv)
+        if params.prompt_logprobs is not None and not job.output:
+            request.prompt_logprobs = []
+        self.requests[job.request] = request
+        self._constrained += params.grammar is not None
+        self._stuck = False
+        if reason := request.fault(self.executor.vocab_size, self.max_length):
+            self._fail(request, reason)
+        elif finish := request.finished_before():
+            self._finish_empty(request, finish)
+        else:
+            self._prepare(request)
+        return self.requests.get(job.request)
 
-    def reserve(
-        self,
-        key: Hashable,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        output: Sequence[int] = (),
-        *,
-        arrival: float | None = None,
-    ) -> None:
-        """Queue a request whose prompt a prefill worker computes. `Reserved` follows when it has its pages."""
-        request = self._request(key, prompt, params, output, arrival)
-        request.remote = True
-        self._roster.enter(request)
+    def cancel(self, request_id: str) -> None:
+        """Forget a request, if it is here. No event of it follows."""
+        if request := self.requests.get(request_id):
+            self._forget(request)
+        if self._events:
+            self._events = [(job, event) for job, event in self._events if job.request != request_id]
 
-    def payload_bytes(self, page_count: int, last: bool) -> int:
-        return handoff.payload_bytes(self.runner, page_count, last)
+    def step(self) -> list[tuple[Job, Event]]:
+        # A grammar or a lookup draft needs the last step's tokens on the host before the next can be planned.
+        overlap = self.overlap and not self._constrained and not (self.policy and self.policy.needs_tokens)
+        previous, self._in_flight = self._in_flight, None
+        if previous and not overlap:
+            self._update(previous)
+            previous = None
+        self._collect_grammars()
+        batch = self._scheduler.schedule()
+        self._report_scheduling()
+        self._stuck = batch is None and previous is None
+        launched = self._run(batch) if batch else None
+        if overlap:
+            self._in_flight, launched = launched, previous
+        if launched:
+            self._update(launched)
+        return self.take_events()
 
-    def receive(
-        self, key: Hashable, first_page: int, page_count: int, payload: Tensor, first_token: int | None = None
-    ) -> bool:
-        """Take a prefill worker's `Handoff`. False, with nothing written, unless a reservation expects just this."""
-        request, runner = self._roster.requests.get(key), self.runner
-        if request is None or request.phase is not Phase.RESERVED:
-            return False
-        if not handoff.fits(runner, request, first_page, page_count, payload, first_token is not None):
-            return False
-        if first_token is not None and not 0 <= first_token < runner.model.vocab_size:
-            return False
-        if page_count:
-            runner.import_pages(request.pages[first_page : first_page + page_count], payload)
-        self._scheduler.publish(request, min((first_page + page_count) * PAGE_TOKENS, len(request.tokens)))
-        if first_token is None:
-            return True
-        self._roster.stuck = False
+    def admit(self) -> list[tuple[Job, Event]]:
+        """The part of `step` that needs no device, so that a `Reserved` need not wait for a whole step."""
+        self._scheduler.admit()
+        self._report_scheduling()
+        return self.take_events()
+
+    def take_events(self) -> list[tuple[Job, Event]]:
+        events, self._events = self._events, []
+        return events
+
+    def start_decode(self, request: Request, first_token: int) -> None:
+        """A reservation has all its KV."""
+        self._stuck = False
         request.prompt_logprobs = None
         _, finish = request.append([first_token])
         if finish:  # the prefill worker didn't see the end, so its pool is the larger
-            self._roster.forget(request)
-            self._roster.events.append(Output(key, request.output_length, [], finish))
-        elif self._roster.advance_grammar(request, [first_token]):
+            self._finish_empty(request, finish)
+        elif self._advance_grammar(request, [first_token]):
             self._scheduler.start_decode(request)
-            runner.import_hidden(request.slot, payload)
-        return True
 
-    def prefill_here(self, key: Hashable) -> None:
-        """Compute what a reservation still lacks in this engine's own steps."""
-        request = self._roster.requests.get(key)
-        if request and request.remote:
-            request.remote = self._roster.stuck = False
-            if request.phase is Phase.RESERVED:
-                self._scheduler.start_prefill(request)
-
-    def cancel(self, key: Hashable) -> None:
-        """Forget a request, if it is here. No event of it follows."""
-        self._roster.cancel(key)
-
-    def keys(self) -> KeysView[Hashable]:
-        return self._roster.requests.keys()
-
-    # Steps
+    def prefill_here(self, request: Request) -> None:
+        """Compute what a reservation still lacks in this engine's own steps, which takes other pages of a window."""
+        self._scheduler.remove(request)
+        request.remote = self._stuck = False
+        self._scheduler.enqueue(request)
 
     @property
     def idle(self) -> bool:
-        """Whether `step` would do nothing."""
-        if self._roster.events or self._flight or (self._roster.requests and not self._roster.stuck):
+        """Whether `step` would do nothing. While a grammar is `compiling`, that may change with no call."""
+        if self._events or self._in_flight or (self.requests and not self._stuck):
             return False
-        return not any(future.done() for future in self._roster.compiling.values())
-
-    @property
-    def compiling(self) -> bool:
-        """Whether `idle` may turn false with no call from outside."""
-        return bool(self._roster.compiling)
-
-    def admit(self) -> list[Event]:
-        """The part of `step` that needs no device, so that a `Reserved` need not wait for a whole step."""
-        self._admit()
-        return self._roster.take_events()
-
-    def step(self) -> list[Event]:
-        # A grammar or a lookup draft needs the last step's tokens on the host before the next can be planned.
-        overlap = self.overlap and not self._roster.constrained and not (self.policy and self.policy.needs_tokens)
-        previous, self._flight = self._flight, None
-        if previous and not overlap:
-            self._reader.read(previous)
-            previous = None
-        flight = self._launch()
-        self._roster.stuck = flight is None and previous is None
-        if previous:
-            self._reader.read(previous)
-        if overlap:
-            self._flight = flight
-        elif flight:
-            self._reader.read(flight)
-        return self._roster.take_events()
+        return not any(future.done() for future in self.compiling.values())
 
     def gauges(self) -> Gauges:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        running = len(scheduler.running)
+        pool, running = self.cache.pools[0], len(self._scheduler.running)
         drift = self.policy.drift() if self.policy else (0.0, 0.0, False)
-        waiting = len(self._roster.requests) - running
-        return Gauges(running, waiting, pool.used, pool.cached, pool.total, self._reader.draft_length, *drift)
+        waiting = len(self.requests) - running
+        return Gauges(running, waiting, pool.used, pool.cached, pool.total, self._draft_length, *drift)
 
     def close(self) -> None:
         if self._grammars:
             self._grammars.close()
 
-    def _request(
-        self, key: Hashable, prompt: Sequence[int], params: SamplingParams, output: Sequence[int], arrival: float | None
-    ) -> Request:
-        end = min(len(prompt) + params.max_tokens, self.max_length)
-        rank = (time.time() if arrival is None else arrival, next(self._serial))
-        request = Request(key, [*prompt, *output], len(prompt), params, end, rank)
-        if params.prompt_logprobs is not None and not output:
-            request.prompt_logprobs = []
-        return request
+    # Schedule
 
-    def _launch(self) -> Flight | None:
+    def _prepare(self, request: Request) -> None:
+        params = request.params
+        if needs_processor(params):
+            request.logits_processor = LogitsProcessor(params, request.prompt_length, self.executor.kernels.device)
+        if params.grammar is None:
+            self._scheduler.enqueue(request)
+        elif self._grammars:
+            self.compiling[request] = self._grammars.compile(params.grammar, request.job.output)
+        else:
+            self._fail(request, "this engine has no tokenizer, which a grammar needs")
+
+    def _collect_grammars(self) -> None:
+        for request in [request for request, future in self.compiling.items() if future.done()]:
+            assert request.logits_processor is not None
+            try:
+                request.logits_processor.grammar = self.compiling.pop(request).result()
+            except GrammarError as error:
+                self._fail(request, str(error))
+            else:
+                self._scheduler.enqueue(request)
+
+    def _report_scheduling(self) -> None:
         scheduler, counters = self._scheduler, self.counters
-        decoding = scheduler.decoding()
-        if scheduler.preempted:
-            for request in scheduler.preempted:
-                self._roster.forget(request)
-                self._roster.events.append(Preempted(request.key))
-            counters.preemptions += len(scheduler.preempted)
-            scheduler.preempted.clear()
-        self._admit()
-        return launch(scheduler, self.runner, self.policy, decoding)
+        for request in scheduler.preempted:
+            counters.preemptions += 1
+            self._forget(request)
+            self._events.append((request.job, Dropped(*request.key, "preempted")))
+        for request in scheduler.admitted:
+            counters.prefix_cache_queries += len(request.tokens)
+            counters.prefix_cache_hits += request.kv.computed
+            if request.remote:
+                self._events.append((request.job, Reserved(*request.key, request.kv.computed)))
+        scheduler.preempted.clear()
+        scheduler.admitted.clear()
 
-    def _admit(self) -> None:
-        if self._roster.compiling:
-            self._roster.collect_grammars()
-        if self._scheduler.waiting:
-            for request in self._scheduler.admit():
-                self._roster.stuck = False
-                self.counters.prefix_cache_queries += len(request.tokens)
-                self.counters.prefix_cache_hits += request.held
-                if request.remote:
-                    self._roster.events.append(Reserved(request.key, request.held))
+    # Run
+
+    def _run(self, batch: Batch) -> InFlightBatch:
+        requests = batch.decoding + [request for request, _, _ in batch.chunks]
+        hooked = any(request.logits_processor for request in requests)
+        sampled = add_sampling_hooks(batch.plan, requests) if hooked else {}
+        return InFlightBatch(batch, sampled, self.executor.step(batch.plan))
+
+    # Update
+
+    def _update(self, in_flight: InFlightBatch) -> None:
+        """Wait for a step, and turn its tokens into events, counts and cached pages."""
+        batch, runs = in_flight.batch, in_flight.result()
+        now, policy, counters = time.perf_counter(), self.policy, self.counters
+        if policy and self._updated_at is not None and not batch.chunks:
+            policy.timed(batch.choices, now - self._updated_at)
+        counters.steps += 1
+        drafted = counters.draft_tokens
+        for request, choice, run in zip(batch.decoding, batch.choices, runs, strict=False):
+            if request.phase is Phase.GONE:
+                continue
+            request.planned -= choice.length + 1 - len(run)
+            if policy and choice is not NO_DRAFT:
+                policy.observe(request, choice, run)
+                self._count_verification(choice.length, len(run) - 1)
+            self._emit(request, choice, run, in_flight.sampled.get(request))
+        if batch.decoding:
+            self._draft_length += ((counters.draft_tokens - drafted) / len(batch.decoding) - self._draft_length) / 32
+        # Only while a request decodes on does the next step follow at once, so that the time between is its cost.
+        self._updated_at = now if batch.decoding and batch.decoding[0].phase is Phase.DECODE else None
+        for (request, rows, end), run in zip(batch.chunks, runs[len(batch.decoding) :], strict=True):
+            counters.prompt_tokens_computed += rows
+            if request.phase is not Phase.GONE:
+                self._update_chunk(request, end, run, in_flight.sampled.get(request))
+
+    def _update_chunk(self, request: Request, end: int, run: list[int], sampled: Sampled | None) -> None:
+        self.cache.publish(request.kv, request.tokens, end)
+        if sampled and sampled.prompt_logprobs and request.prompt_logprobs is not None:
+            request.prompt_logprobs += sampled.prompt_logprobs.read()
+        if run and (output := self._emit(request, NO_DRAFT, run, sampled)):
+            output.cached_tokens = min(request.cached_tokens or 0, request.prompt_length)
+            output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+
+    def _emit(self, request: Request, choice: DraftChoice, run: list[int], sampled: Sampled | None) -> Output | None:
+        """Report a run of tokens; None if the request failed in its place."""
+        request.in_flight -= 1
+        job, position = request.job, request.output_length
+        tokens, finish = request.append(run)
+        accepted = min(len(run) - 1, len(tokens))
+        output = Output(job.request, job.attempt, position, tokens, finish, choice.length, accepted)
+        if sampled:
+            if sampled.error or len(tokens) > sampled.rows:
+                self._fail(request, sampled.error or "the grammar is too complex to follow")
+                return None
+            if not finish and not self._advance_grammar(request, tokens):
+                return None
+            if sampled.logprobs:
+                output.logprobs = sampled.logprobs.read()[: len(tokens)]
+        self._events.append((job, output))
+        self.counters.generation_tokens += len(tokens)
+        self.cache.publish(request.kv, request.tokens, len(request.tokens) - 1)
+        if finish:
+            self._forget(request)
+        return output
+
+    def _count_verification(self, drafted: int, accepted: int) -> None:
+        """Before any cut at a stop token or `max_tokens`, as vLLM counts, so that short answers don't lower the AL."""
+        counters = self.counters
+        counters.drafts += drafted > 0
+        counters.draft_tokens += drafted
+        counters.accepted_tokens += accepted
+        for position in range(accepted):
+            counters.accepted_per_position[position] += 1
+
+    def _advance_grammar(self, request: Request, tokens: list[int]) -> bool:
+        """False if that failed the request."""
+        if request.logits_processor and request.logits_processor.grammar:
+            try:
+                request.logits_processor.grammar.advance(tokens)
+            except GrammarError as error:
+                self._fail(request, str(error))
+                return False
+        return True
+
+    def _finish_empty(self, request: Request, finish: Finish) -> None:
+        self._forget(request)
+        self._events.append((request.job, Output(*request.key, request.output_length, [], finish)))
+
+    def _fail(self, request: Request, reason: str) -> None:
+        self._forget(request)
+        self._events.append((request.job, Failed(*request.key, reason)))
+
+    def _forget(self, request: Request) -> None:
+        del self.requests[request.job.request]
+        self._constrained -= request.params.grammar is not None
+        if future := self.compiling.pop(request, None):
+            future.cancel()
+        self._scheduler.remove(request)
+        self._stuck = False

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.messages import Dropped, Failed, Job, Output
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.engine import Engine
-from twostroke.engine.events import Failed, Output, Preempted
 
 
 def generate(
@@ -17,24 +18,23 @@ def generate(
     started = 0
     try:
         while outputs or started < len(prompts):
-            while started < len(prompts) and len(outputs) < (concurrency or engine.runner.limits.slots):
+            while started < len(prompts) and len(outputs) < (concurrency or engine.executor.limits.slots):
                 outputs[started] = []
-                engine.add(started, prompts[started], params[started], arrival=started)
+                engine.add(Job(str(started), list(prompts[started]), params[started], arrival=started))
                 started += 1
             if engine.idle:
                 time.sleep(0.001)  # a grammar is compiling
-            for event in engine.step():
-                index = event.key
-                assert isinstance(index, int)
+            for job, event in engine.step():
+                index = int(job.request)
                 match event:
                     case Output():
                         outputs[index] += event.tokens
                         if event.finish:
                             yield index, outputs.pop(index)
-                    case Preempted():
-                        engine.add(index, prompts[index], params[index], outputs[index], arrival=index)
+                    case Dropped():
+                        engine.add(replace(job, output=list(outputs[index])))
                     case Failed():
                         raise UserError(f"prompt {index + 1}: {event.reason}")
     finally:
         for index in outputs:
-            engine.cancel(index)
+            engine.cancel(str(index))

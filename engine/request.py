@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from twostroke.cluster.messages import Finish, Job, Key
 from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
-from twostroke.engine.events import Finish
+from twostroke.engine.kv_cache.manager import RequestKV
 
 if TYPE_CHECKING:
     from twostroke.engine.drafts.lookup import Lookup
@@ -19,36 +19,38 @@ class Phase(Enum):
     WAITING = auto()
     RESERVED = auto()  # it has pages, which a prefill worker fills
     PREFILL = auto()
-    SAMPLED = auto()  # its last chunk is in flight, and it leaves with the hand-off
+    PREFILLED = auto()  # its last chunk was launched, and it keeps its pages until they have been sent
     DECODE = auto()
     GONE = auto()
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    key: Hashable
+    job: Job
     tokens: list[int]  # the prompt, then the output that the host has read
     prompt_length: int
     params: SamplingParams
     end: int  # the most tokens it may come to, by `max_tokens` or the context
     rank: tuple[float, int]  # the lowest is the oldest
     remote: bool = False  # a prefill worker computes its prompt
-    next_export: int | None = None  # on a prefill worker, the next page to hand off
+    prefill_only: bool = False  # a decode worker goes on with it
+    kv: RequestKV = field(default_factory=RequestKV)
 
     phase: Phase = Phase.WAITING
     slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    held: int = 0  # tokens that the prefix cache supplied
-    filled: int = 0  # leading pages that are complete, and offered to the prefix cache
+    cached_tokens: int | None = None  # that the prefix cache supplied, once it is admitted
     planned: int = 0  # the slot's length once the steps in flight end, if all their drafts are accepted
     in_flight: int = 0  # steps not read yet that emit at least a token
     room: int = 0  # the most drafts that this step can verify for it
 
-    shaper: LogitsProcessor | None = None
+    logits_processor: LogitsProcessor | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # gathered while its prompt is scored
     lookup: Lookup | None = None
     acceptance: Any = None  # the draft policy's own
+
+    @property
+    def key(self) -> Key:
+        return self.job.request, self.job.attempt
 
     @property
     def output_length(self) -> int:

@@ -1,58 +1,65 @@
-"""Who holds which pages and slots, and who runs in the next step. No tensors."""
+"""Who runs in the next step, and with how many rows. No tensors. docs/scheduling.md explains the rules."""
 
 from bisect import insort
-from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Protocol
 
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.cluster.sampling import SamplingParams
-from twostroke.engine.kv_cache.pool import PagePool, extend_digests
+from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
+from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
-from twostroke.engine.runner.plan import Limits
+from twostroke.engine.runner.plan import Executor, Plan, PlanEntry
 
 SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
+# On a CPU every further row lengthens the step, so prompts get few of them while streams are waiting on it.
+CPU_PROMPT_ROWS = 64
 
 _by_rank = attrgetter("rank")
 
 
-class SlotWriter(Protocol):
-    """The part of the runner that the scheduler keeps informed."""
+@dataclass(slots=True)
+class Batch:
+    """One step. The plan's entries are the decoding requests, then the prompt chunks."""
 
-    def open(
-        self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int = 0, write_from: int = 0
-    ) -> None: ...
-
-    def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None: ...
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    plan: Plan
+    decoding: list[Request]
+    choices: list[DraftChoice]
+    chunks: list[tuple[Request, int, int]]  # with the chunk's rows, and the position where it ends
 
 
 class Scheduler:
-    """The oldest request is admitted first and never loses its pages to a younger one, so none starves.
+    """The oldest request is admitted first and never loses its pages to a younger one, so none starves."""
 
-    Pages and slots are given away as soon as their request leaves. A step in flight may still write to them, but the
-    device does things in the order of the calls, and such a write never falls in a page that the cache offers.
-    """
-
-    def __init__(
-        self, limits: Limits, slots: SlotWriter, drafts: int = 0, cache_pages: int | None = None, block: int = 1
-    ) -> None:
-        """A step has up to `drafts` drafts for a request. A block draft writes `block` positions however few it has."""
-        self.pool = PagePool(limits.pages, cache_pages)
-        self.max_length = min(limits.tokens, limits.pages * PAGE_TOKENS)
-        self.waiting: list[Request] = []  # both lists have the oldest first
+    def __init__(self, executor: Executor, cache: KVCacheManager, policy: DraftPolicy | None) -> None:
+        limits = executor.limits
+        self.max_length = min(limits.tokens, cache.layout.max_length)
+        self.waiting: list[Request] = []  # these three have the oldest first
         self.running: list[Request] = []
-        self.prefilling: list[Request] = []
-        self.preempted: list[Request] = []  # for the engine to report
-        self._slots = slots
-        self._drafts = drafts
-        self._reach = max(drafts + 1, block)
+        self._prefilling: list[Request] = []
+        self.admitted: list[Request] = []  # these two are for the engine to report
+        self.preempted: list[Request] = []
+        self._executor, self._cache, self._policy = executor, cache, policy
+        self._drafts = policy.longest if policy else 0
+        # A block draft writes its whole block, however few drafts are verified.
+        self._lookahead = max(self._drafts + 1, executor.draft_block if policy else 1)
         self._free_slots = list(reversed(range(min(limits.slots, limits.rows))))
 
+    def schedule(self) -> Batch | None:
+        decoding = self._grow_running()
+        self.admit()
+        spare = self._executor.limits.rows - len(decoding)
+        chunks = self._chunks(self._prompt_budget(spare, len(decoding))) if self._prefilling else []
+        if not decoding and not chunks:
+            return None
+        choices = self._choose_drafts(decoding, spare, sum(rows for _, rows in chunks))
+        entries = [self._plan_decoding(request, choice) for request, choice in zip(decoding, choices, strict=True)]
+        drafting = [entry for entry, choice in zip(entries, choices, strict=True) if choice.in_step]
+        entries += [self._plan_chunk(request, rows) for request, rows in chunks]
+        plan = Plan(entries, [entry.slot for entry in drafting], max((entry.drafts for entry in drafting), default=0))
+        return Batch(plan, decoding, choices, [(request, rows, request.planned) for request, rows in chunks])
+
     def enqueue(self, request: Request) -> None:
+        request.phase = Phase.WAITING
         insort(self.waiting, request, key=_by_rank)
 
     def remove(self, request: Request) -> None:
@@ -61,140 +68,156 @@ class Scheduler:
         elif request.slot >= 0:
             self.running.remove(request)
             if request.phase is Phase.PREFILL:
-                self.prefilling.remove(request)
-            self.pool.release(request.pages)
+                self._prefilling.remove(request)
+            self._cache.free(request.kv)
             self._free_slots.append(request.slot)
-            request.pages, request.slot = [], -1
+            request.slot = -1
         request.phase = Phase.GONE
 
-    def admit(self) -> list[Request]:
+    def admit(self) -> None:
         """Give waiting requests their pages, in order, until one doesn't fit."""
-        admitted = []
-        for request in self.waiting:
+        if not self.waiting:
+            return
+        filling = [other for other in self.running if other.kv.computed < other.kv.length]
+        for request in list(self.waiting):
             if not self._free_slots:
                 break
-            extend_digests(request.digests, request.tokens, len(request.tokens) // PAGE_TOKENS)
-            held = self.pool.match(request.digests)
-            if self._about_to_be_cached(request, len(held)):
-                continue
-            if not self._allocate(request, held):
-                break
-            admitted.append(request)
-        if admitted:
-            self.waiting = [request for request in self.waiting if request.phase is Phase.WAITING]
-        return admitted
-
-    def start_prefill(self, request: Request) -> None:
-        request.phase = Phase.PREFILL
-        insort(self.prefilling, request, key=_by_rank)
-        # The last cached token is computed again, without writing, for its hidden state. Scoring needs all of them.
-        cached = request.filled * PAGE_TOKENS
-        request.planned = max(cached - 1, 0) if request.prompt_logprobs is None else 0
-        self._open(request, write_from=cached)
+            hit = self._hit_unless_more_is_coming(request, filling)
+            if hit is not None:
+                if not self._allocate(request, hit):
+                    break
+                filling.append(request)
 
     def start_decode(self, request: Request) -> None:
-        """A reservation's pages are all in, and its tokens end with the one that the prefill worker sampled."""
+        """A reservation's KV is all in, and its tokens end with the one that the prefill worker sampled."""
         request.phase = Phase.DECODE
         request.planned = len(request.tokens) - 1
-        self._open(request, write_from=request.planned)
+        self._open(request)
 
-    def publish(self, request: Request, computed: int) -> None:
-        """Offer the prefix cache the pages within the first `computed` tokens, whose KV the host knows to be final."""
-        complete = computed // PAGE_TOKENS
-        if complete > request.filled:
-            extend_digests(request.digests, request.tokens, complete)
-            for index in range(request.filled, complete):
-                self.pool.publish(request.pages[index], request.digests[index])
-            request.filled = complete
+    def _hit_unless_more_is_coming(self, request: Request, filling: list[Request]) -> int | None:
+        """None while another request is filling the pages that this one needs next, so that waiting costs nothing."""
+        if request.prompt_logprobs is not None and not self._cache.rewinds:
+            return 0
+        parent = request.job.parent
+        if parent and any(other.phase is Phase.RESERVED and other.job.parent == parent for other in filling):
+            return None
+        hit, hashes = self._cache.match(request.kv, request.tokens), request.kv.hashes.values
+        for other in filling if not request.remote else ():
+            index, theirs = other.kv.computed // PAGE_TOKENS, other.kv.hashes.values
+            wanted = hit // PAGE_TOKENS <= index < min(len(hashes), len(theirs)) and hashes[index] == theirs[index]
+            if wanted and other.phase is not Phase.RESERVED:
+                return None
+        return hit
 
-    def decoding(self) -> list[Request]:
-        """The requests that decode in the next step, each with a page for its next row and with its `room` set."""
-        batch = []
-        reach, last_row = self._reach, self.max_length - 1
+    def _allocate(self, request: Request, hit: int) -> bool:
+        length = end = len(request.tokens)
+        spare = 0
+        if not request.prefill_only:
+            end = max(length, min(length + 2 * self._lookahead, request.end - 1))
+            spare = len(self.running)  # or a newcomer would be preempted as soon as it had been computed
+        rows = 0 if request.remote else self._executor.limits.rows
+        if not self._cache.allocate(request.kv, hit, length, end, rows, spare):
+            return False
+        if request.cached_tokens is None:
+            self.admitted.append(request)
+        request.cached_tokens, request.slot = hit, self._free_slots.pop()
+        self.waiting.remove(request)
+        insort(self.running, request, key=_by_rank)
+        if request.remote:
+            request.phase = Phase.RESERVED
+        else:
+            self._start_prefill(request, hit)
+        return True
+
+    def _start_prefill(self, request: Request, hit: int) -> None:
+        request.phase = Phase.PREFILL
+        insort(self._prefilling, request, key=_by_rank)
+        # Logits need a row: the last of a prompt that is cached whole, or all of one that is scored. It writes no KV.
+        request.planned = min(hit, len(request.tokens) - 1) if request.prompt_logprobs is None else 0
+        self._open(request)
+        for number, group in enumerate(self._cache.layout.groups):
+            if group.is_state and 0 < hit == request.planned:
+                self._executor.restore_state(request.slot, number, request.kv.tables[number][hit // PAGE_TOKENS - 1])
+
+    def _open(self, request: Request) -> None:
+        self._executor.open(request.slot, request.tokens, request.params, request.planned, request.kv.computed)
+        for group, table in enumerate(request.kv.tables):
+            self._executor.map_pages(request.slot, group, 0, table)
+
+    def _grow_running(self) -> list[Request]:
+        """Find pages for the next rows. Gives the requests that decode in this step, each with its `room` set."""
+        decoding = []
         for request in self.running:  # preemption shortens the list, always from beyond this request
-            if request.phase is not Phase.DECODE or len(request.tokens) + request.in_flight >= request.end:
-                continue
-            rows_end = min(request.planned + reach, last_row)
-            if rows_end > len(request.pages) * PAGE_TOKENS:
-                rows_end = min(rows_end, self._grow(request, rows_end))
-            if rows_end > request.planned:
-                request.room = min(rows_end - request.planned - 1, self._drafts)
-                batch.append(request)
-        return batch
+            if request.phase is Phase.PREFILL:
+                self._grow(request, min(request.planned + self._executor.limits.rows, len(request.tokens)))
+            elif request.phase is Phase.DECODE and len(request.tokens) + request.in_flight < request.end:
+                end = self._grow(request, min(request.planned + self._lookahead, self.max_length - 1))
+                if end > request.planned:
+                    request.room = min(end - request.planned - 1, self._drafts)
+                    decoding.append(request)
+        return decoding
 
-    def chunks(self, budget: int) -> list[tuple[Request, int]]:
+    def _grow(self, request: Request, end: int) -> int:
+        """Add pages towards `end`, and say how far they reach. Only the next row is worth a preemption."""
+        kv = request.kv
+        if end <= kv.capacity:
+            return end
+        mapped = [len(table) for table in kv.tables]
+        self._cache.grow(kv, end)
+        # The youngest itself keeps its pages, and sits out until an older one ends or takes them.
+        while kv.capacity <= request.planned and (youngest := self.running[-1]) is not request:
+            self.remove(youngest)
+            self.preempted.append(youngest)
+            self._cache.grow(kv, end)
+        for group, (table, first) in enumerate(zip(kv.tables, mapped, strict=True)):
+            if len(table) > first:
+                self._executor.map_pages(request.slot, group, first, table[first:])
+        return min(end, kv.capacity)
+
+    def _prompt_budget(self, spare: int, decoding: int) -> int:
+        if not decoding:
+            return spare
+        budget = (spare + 1) // 2  # the other half is for drafts
+        return min(budget, max(CPU_PROMPT_ROWS, 2 * decoding)) if self._executor.kernels.synchronous else budget
+
+    def _chunks(self, budget: int) -> list[tuple[Request, int]]:
         """Share `budget` rows among the prompts: a quarter to the oldest, the rest to those nearest their end.
 
         Equal shares would make every prompt of a burst wait for the last.
         """
-        wanted = {request: len(request.tokens) - request.planned for request in self.prefilling}
-        order = sorted(wanted, key=wanted.__getitem__)
-        for request in order:
-            if request.prompt_logprobs is not None:
-                wanted[request] = min(wanted[request], SCORED_ROWS)
-        oldest = self.prefilling[0]
+        wanted = {}
+        for request in sorted(self._prefilling, key=lambda request: len(request.tokens) - request.planned):
+            rows = min(len(request.tokens), request.kv.capacity) - request.planned
+            wanted[request] = rows if request.prompt_logprobs is None else min(rows, SCORED_ROWS)
+        oldest = self._prefilling[0]
         given = {oldest: min(wanted[oldest], -(-budget // 4))}
         budget -= given[oldest]
-        for request in order:
-            more = min(wanted[request] - given.get(request, 0), budget)
+        for request, rows in wanted.items():
+            more = min(rows - given.get(request, 0), budget)
             given[request] = given.get(request, 0) + more
             budget -= more
         return [(request, rows) for request, rows in given.items() if rows]
 
-    def advance_prefill(self, request: Request, rows: int) -> bool:
-        """Note that a chunk was launched. True if it is the last."""
-        request.planned += rows
-        if request.planned < len(request.tokens):
-            return False
-        self.prefilling.remove(request)
-        request.phase = Phase.DECODE if request.next_export is None else Phase.SAMPLED
+    def _choose_drafts(self, decoding: list[Request], spare: int, prompt_rows: int) -> list[DraftChoice]:
+        if not self._policy or not decoding:
+            return [NO_DRAFT] * len(decoding)
+        share = (spare - prompt_rows) // len(decoding)
+        if share < self._drafts:
+            for request in decoding:
+                request.room = min(request.room, share)
+        return self._policy.choose(decoding, prompt_rows)
+
+    def _plan_decoding(self, request: Request, choice: DraftChoice) -> PlanEntry:
+        if choice.copied:
+            self._executor.write_tokens(request.slot, request.planned + 1, choice.copied[: choice.length])
+        request.planned += 1 + choice.length
         request.in_flight += 1
-        return True
+        return PlanEntry(request.slot, 1, choice.length, True, choice.forced)
 
-    def _about_to_be_cached(self, request: Request, index: int) -> bool:
-        """Whether a running prompt is computing this request's page `index`, so that waiting for it costs nothing."""
-        if request.remote or index >= len(request.digests) or not self.pool.cache_limit:
-            return False
-        digest = request.digests[index]
-        return any(
-            other.filled <= index < len(other.digests) and other.digests[index] == digest for other in self.prefilling
-        )
-
-    def _allocate(self, request: Request, held: list[int]) -> bool:
-        decodes = request.next_export is None
-        length = len(request.tokens)
-        if decodes:
-            length = max(length, min(length + 2 * self._reach, request.end - 1))
-        missing = pages_for(length) - len(held)
-        # A page stays spare for each running request, or a newcomer would be preempted as soon as it had been computed.
-        spare = len(self.running) if decodes else 0
-        if missing + self.pool.unheld(held) + spare > self.pool.available:
-            return False
-        self.pool.share(held)
-        request.pages = held + self.pool.allocate(missing)
-        request.filled = len(held)
-        request.held = len(held) * PAGE_TOKENS
-        request.slot = self._free_slots.pop()
-        request.phase = Phase.RESERVED
-        insort(self.running, request, key=_by_rank)
-        if not request.remote:
-            self.start_prefill(request)
-        return True
-
-    def _open(self, request: Request, write_from: int) -> None:
-        self._slots.open(request.slot, request.tokens, request.params, request.planned, write_from)
-        self._slots.map_pages(request.slot, 0, request.pages)
-
-    def _grow(self, request: Request, tokens: int) -> int:
-        """Add pages towards `tokens`, and say how many tokens then fit. Only the next row is worth a preemption."""
-        needed = pages_for(request.planned + 1) - len(request.pages)
-        while needed > self.pool.available and self.running[-1] is not request:
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.preempted.append(youngest)
-        # The youngest itself keeps its pages, and sits out until an older one ends or takes them.
-        pages = self.pool.allocate(min(pages_for(tokens) - len(request.pages), self.pool.available))
-        if pages:
-            self._slots.map_pages(request.slot, len(request.pages), pages)
-            request.pages += pages
-        return len(request.pages) * PAGE_TOKENS
+    def _plan_chunk(self, request: Request, rows: int) -> PlanEntry:
+        request.planned += rows
+        if last := request.planned == len(request.tokens):
+            self._prefilling.remove(request)
+            request.phase = Phase.PREFILLED if request.prefill_only else Phase.DECODE
+            request.in_flight += 1
+        return PlanEntry(request.slot, rows, 0, last, scored=0 if request.prompt_logprobs is None else rows - last)

@@ -1,42 +1,95 @@
-"""The prefill worker: it computes prompts, emits each one's first token, and hands its pages to a decode worker."""
+"""The prefill worker: it computes prompts, emits each one's first token, and sends its KV to a decode worker.
+
+A request's pages stay pinned until they have been sent. They are packed a chunk at a time, while later ones are being
+computed, and only when the link has room.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
 
 from twostroke.cluster import messages as m
-from twostroke.cluster.kv_transfer.connector import Broken, Delivered, LinkEvent, Parcel
+from twostroke.cluster.kv_transfer.connector import Broken, KVConnector, Sent, TransferEvent
+from twostroke.cluster.member import Outbox
 from twostroke.cluster.settings import Settings
-from twostroke.engine import events
-from twostroke.engine.build import build_engine
-from twostroke.engine.serving import Attempt, EngineWork
-from twostroke.engine.worker_main import run_worker
+from twostroke.engine.engine import Engine
+from twostroke.engine.request import Phase, Request
+from twostroke.engine.worker import Worker, make_engine, run_worker
+
+CHUNKS_IN_FLIGHT = 4  # so that one is packed while others travel
 
 
-class PrefillWork(EngineWork):
-    """An attempt stays here until its last parcel is delivered, though the engine has forgotten it by then."""
+@dataclass(slots=True)
+class _Handoff:
+    peer: tuple[str, ...]
+    position: int  # the decode worker has, or will get, all that it needs before this
+    in_flight: int = 0  # bytes
+    packed: bool = False  # its last chunk too
+
+
+class PrefillWorker(Worker):
+    def __init__(self, engine: Engine, connector: KVConnector, outbox: Outbox) -> None:
+        super().__init__(engine, connector, outbox)
+        self._handoffs: dict[Request, _Handoff] = {}  # whose turn it is to send comes first
+        layout = engine.cache.layout
+        # States count for nothing here: they are small, or else seldom kept.
+        token_bytes = sum(group.page_bytes / group.page_tokens for group in layout.groups if not group.is_state)
+        tokens = int(connector.capacity / CHUNKS_IN_FLIGHT / token_bytes)
+        self._chunk_tokens = max(tokens // layout.alignment, 1) * layout.alignment
 
     def handle(self, message: m.Message) -> None:
         if not isinstance(message, m.Prefill):
             super().handle(message)
-        elif attempt := self.begin(job := message.job):
-            attempt.peer = message.decode
-            held = message.held_tokens
-            self.engine.add(attempt.key, job.prompt, job.params, job.output, arrival=job.arrival, handoff_from=held)
+        elif request := self.add(message.job, prefill_only=True):
+            self._handoffs[request] = _Handoff(message.decode, message.held_tokens)
 
-    def on_event(self, attempt: Attempt, event: events.Event) -> None:
-        if isinstance(event, events.Handoff):
-            parcel = Parcel(attempt.key, event.first_page, event.page_count, event.payload, event.first_token)
-            self.links.send(attempt.peer, parcel)
-        else:
-            super().on_event(attempt, event)
+    def step(self) -> None:
+        super().step()
+        in_flight: Counter[tuple[str, ...]] = Counter()
+        for request, handoff in list(self._handoffs.items()):
+            if request.phase is Phase.GONE:
+                del self._handoffs[request]
+                self.connector.cancel(request.key)
+            else:
+                in_flight[handoff.peer] += handoff.in_flight
+        turns = list(self._handoffs.items())
+        for request, handoff in turns:  # it grows, so that each sends a chunk in turn
+            if in_flight[handoff.peer] < self.connector.capacity and (chunk := self._next_chunk(request, handoff)):
+                in_flight[handoff.peer] += self._send(request, handoff, chunk)
+                self._handoffs[request] = self._handoffs.pop(request)
+                turns.append((request, handoff))
 
-    def on_link_event(self, event: LinkEvent) -> None:
+    def on_transfer(self, event: TransferEvent) -> None:
         match event:
-            case Delivered():
-                self.link_counters["kv_transfer_bytes"] += event.size
-                self.link_counters["kv_transfers"] += event.last
-                if event.last and self.find(event.key):
-                    self.forget(event.key[0])
-            case Broken() if attempt := self.find(event.key):
-                self.give_up(attempt, m.Dropped(*attempt.key, "link"))
+            case Sent(chunk, size):
+                last = chunk.first_token is not None
+                self.transfer_counters["kv_transfer_bytes"] += size
+                self.transfer_counters["kv_transfers"] += last
+                if request := self.find((chunk.request, chunk.attempt)):
+                    self._handoffs[request].in_flight -= self.engine.executor.payload_bytes(chunk)
+                    if last:
+                        self.engine.cancel(chunk.request)
+            case Broken(key) if request := self.find(key):
+                self.drop(request)
+
+    def _next_chunk(self, request: Request, handoff: _Handoff) -> m.KVChunk | None:
+        cache, kv, start = self.engine.cache, request.kv, handoff.position
+        if handoff.packed or not kv.tables:
+            return None
+        first = max(start, cache.first_needed(kv))
+        end = first + self._chunk_tokens
+        if end >= kv.length and len(request.tokens) > kv.length:
+            return m.KVChunk(*request.key, start, kv.length, cache.segments(kv, start, kv.length), request.tokens[-1])
+        end = min(end, kv.computed - kv.computed % cache.layout.alignment)
+        return m.KVChunk(*request.key, start, end, cache.segments(kv, start, end)) if end > first else None
+
+    def _send(self, request: Request, handoff: _Handoff, chunk: m.KVChunk) -> int:
+        executor, size = self.engine.executor, self.engine.executor.payload_bytes(chunk)
+        handoff.position, handoff.packed = chunk.end, chunk.first_token is not None
+        handoff.in_flight += size
+        pages = list(self.engine.cache.pages_of(request.kv, chunk.segments))
+        self.connector.save(handoff.peer, chunk, executor.pack(pages, request.slot if handoff.packed else None))
+        return size
 
 
 def run(settings: Settings) -> None:
-    run_worker(settings, "prefill", build_engine, PrefillWork)
+    run_worker(settings, "prefill", make_engine, PrefillWorker)

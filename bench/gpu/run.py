@@ -1,4 +1,4 @@
-"""`make bench-gpu`: a decode worker's engine on one GPU, on random weights. It needs no server packages."""
+"""`make bench-gpu`: a decode worker's engine on one GPU, on random weights."""
 
 import argparse
 import gc
@@ -18,12 +18,12 @@ from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes, Workload
 from twostroke.bench.gpu.peers import Generate, attention_seconds, copy_bandwidth
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.messages import Job, Output
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.decode.build import build_decode_engine
-from twostroke.engine.engine import Engine
-from twostroke.engine.events import Event, Output
-from twostroke.engine.loader.runner_loader import load_rank, make_kernels
+from twostroke.decode.engine import make_decode_engine
+from twostroke.engine.engine import Engine, Event
+from twostroke.engine.loader.runner_loader import load_runner, make_kernels
 from twostroke.kernels.gpu import GpuKernels
 
 PROFILED_STEPS = 8
@@ -81,11 +81,11 @@ class Benchmark:
 
     def _engine(self, settings: Settings) -> Engine:
         release_memory()
-        return build_decode_engine(settings, load_rank(settings, kernels=self._make_kernels()))
+        return make_decode_engine(settings, load_runner(settings, kernels=self._make_kernels()))
 
     def _add(self, engine: Engine, key: int, prompt: int, max_tokens: int) -> None:
         tokens = self._random.choices(range(self.workload.config["vocab_size"]), k=prompt)
-        engine.add(key, tokens, SamplingParams(max_tokens=max_tokens))
+        engine.add(Job(str(key), tokens, SamplingParams(max_tokens=max_tokens)))
 
     def _prefill_seconds(self, engine: Engine) -> float:
         self._add(engine, 0, self.workload.long_prompt, 1)
@@ -100,8 +100,7 @@ class Benchmark:
 
         def step() -> None:
             for output in outputs(engine.step()):
-                assert isinstance(output.key, int)
-                lengths[output.key] += len(output.tokens)
+                lengths[int(output.request)] += len(output.tokens)
                 if output.finish:
                     raise UserError(f"the KV pool or the context is too small for {requests} requests")
 
@@ -122,7 +121,7 @@ class Benchmark:
                     step()
             print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=15))
         for key in range(requests):
-            engine.cancel(key)
+            engine.cancel(str(key))
         while not engine.idle:
             engine.step()
         context = workload.prompt + (before + tokens / 2) / requests
@@ -162,11 +161,11 @@ class Benchmark:
         print(f"  prefill: {seconds * 1e3:.1f} ms; ours is {seconds / prefill:.2f} x")
 
 
-def outputs(events: list[Event]) -> list[Output]:
-    found = [event for event in events if isinstance(event, Output)]
-    if len(found) < len(events):
-        raise UserError(f"the benchmark's requests do not fit: {next(e for e in events if not isinstance(e, Output))}")
-    return found
+def outputs(events: list[tuple[Job, Event]]) -> list[Output]:
+    for _, event in events:
+        if not isinstance(event, Output):
+            raise UserError(f"the benchmark's requests do not fit: {event}")
+    return [event for _, event in events if isinstance(event, Output)]
 
 
 def rated_bandwidth(kernels: GpuKernels) -> dict[str, float]:

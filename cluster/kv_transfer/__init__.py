@@ -1,1 +1,1 @@
-"""Moves KV cache between workers."""
+"""Moving KV between workers: the connector, and the link that implements it over torch.distributed."""

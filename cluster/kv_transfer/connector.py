@@ -1,53 +1,48 @@
-"""The KV link as a worker's state machine sees it."""
+"""The KV connector: what moves segments of KV out of a worker and into one, as its state machine sees it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from twostroke.cluster.messages import Key
+from torch import Tensor
 
-
-@dataclass(frozen=True, slots=True)
-class Parcel:
-    """Consecutive pages of one attempt. The last parcel has `first_token`."""
-
-    key: Key
-    first_page: int
-    page_count: int
-    payload: Any  # whatever the engine exports and imports: for one rank, a flat uint8 tensor
-    first_token: int | None = None
+from twostroke.cluster.messages import Key, KVChunk
 
 
 @dataclass(frozen=True, slots=True)
-class Arrived:
-    parcel: Parcel
+class Received:
+    chunk: KVChunk
+    payload: Tensor  # flat uint8, of the size that the chunk calls for
 
 
 @dataclass(frozen=True, slots=True)
-class Delivered:
-    key: Key
-    size: int  # bytes
-    last: bool
+class Sent:
+    chunk: KVChunk
+    size: int  # bytes, over all ranks
 
 
 @dataclass(frozen=True, slots=True)
 class Broken:
-    """A parcel of this attempt did not get through."""
+    """A chunk of this attempt did not get through."""
 
     key: Key
 
 
-LinkEvent = Arrived | Delivered | Broken
+TransferEvent = Received | Sent | Broken
 
 
-class Links(Protocol):
-    @property
-    def addresses(self) -> tuple[str, ...]: ...
+class KVConnector(Protocol):
+    """No call waits. Chunks for one peer arrive in the order that they were saved."""
 
-    def send(self, peer: tuple[str, ...], parcel: Parcel) -> None: ...
+    addresses: tuple[str, ...]  # of each rank's end
+    capacity: int  # a sender packs no more for a peer once this many bytes are on their way to it
 
-    def forget(self, key: Key) -> None: ...
+    def save(self, peer: tuple[str, ...], chunk: KVChunk, payload: Tensor) -> None:
+        """It ends in `Sent` or `Broken`, unless it is cancelled."""
 
-    def abandon(self, peers: Iterable[str]) -> None: ...
+    def poll(self) -> list[TransferEvent]: ...
 
-    def events(self) -> list[LinkEvent]: ...
+    def cancel(self, key: Key) -> None:
+        """Drop this attempt's chunks that have not left yet."""
+
+    def disconnect(self, peers: Iterable[str]) -> None: ...

@@ -135,10 +135,10 @@ class NcclGroup:
         work.wait()  # a failed transfer counts as completed too; this raises its error
 
 
-Group = GlooGroup | NcclGroup
+LinkGroup = GlooGroup | NcclGroup
 
 
-def form_group(store: MirroredStore, rank: int, gloo_device: Any, device: torch.device, timeout: float) -> Group:
+def form_group(store: MirroredStore, rank: int, gloo_device: Any, device: torch.device, timeout: float) -> LinkGroup:
     """Agree on a backend with the other end. NCCL refuses two ranks on one GPU."""
     own = gpu_identity(device)
     store.set(f"gpu/{rank}", own)

@@ -1,0 +1,1 @@
+"""What a layer needs under tensor parallelism: its shard, and the collectives."""

@@ -1,0 +1,1 @@
+"""Draft models, and what the engine asks of a draft policy."""

@@ -1,9 +1,10 @@
 """DSpark: one pass over a block of masks gives every position's logits, and a Markov head then chooses left to right.
 
 The context's KV comes straight from the target's features. The block's own KV is scratch, written to the positions
-from the slot's length on, where `absorb` later overwrites it.
+from the slot's length on, where `extend` later overwrites it.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.markov import MarkovHead
 from twostroke.engine.drafts.spec import DsparkSpec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
+from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache, lay_out
 from twostroke.engine.models.layers import DecoderLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
@@ -37,16 +39,17 @@ class Dspark:
         inputs = spec.hidden + spec.markov_rank * spec.confidence_with_markov
         self.confidence = load.whole("confidence_head.proj", 1, inputs, bias=True) if spec.confidence else None
 
-    def make_caches(self, pages: int) -> list[Tensor]:
-        return [layer.attention.make_cache(pages) for layer in self.layers]
+    @property
+    def cached_layers(self) -> Sequence[CachedLayer]:
+        return [layer.attention for layer in self.layers]
 
-    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
         context = work.take("residual", len(rows), self.spec.hidden)
         self.kernels.linear(features, self.projection, context)
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.attention.write(context, self.context_norm, rows, cache, work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:
+    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
         kernels, spec, count = self.kernels, self.spec, len(rows.slots)
         if depth >= spec.most_drafts:
             raise ValueError(f"a block of {spec.block} gives no more than {spec.most_drafts} drafts")
@@ -55,10 +58,10 @@ class Dspark:
         block_starts = work.column("block starts", len(rows.last_features))  # by slot
         if depth == 0:
             used = count * spec.block
-            self._run_block(self._lay_out_block(rows, block_starts, work), caches, work, block_hidden[:used])
+            self._run_block(self._lay_out_block(rows, block_starts, caches, work), caches, work, block_hidden[:used])
             self.vocabulary.output.forward(block_hidden[:used], block_logits[:used])
 
-        batch, index = rows.lay_out(work, depth), work.column("block index", count)
+        batch, index = rows.lay_out(work, depth, caches), work.column("block index", count)
         kernels.call(partial(_locate, block_starts, rows.slots, depth + (not spec.from_anchor), index))
         logits = self.vocabulary.logits(count, work)
         joined = work.take("draft input", count, spec.hidden + spec.markov_rank)
@@ -73,19 +76,20 @@ class Dspark:
             kernels.linear(joined[:, : self.confidence.inputs], self.confidence, score)
             kernels.call(partial(_squash, score[:, 0], rows.confidence))
 
-    def _run_block(self, block: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor) -> None:
+    def _run_block(self, block: Rows, caches: Sequence[LayerCache], work: Workspace, hidden: Tensor) -> None:
         x = work.take("residual", len(block), self.spec.hidden)
         self.kernels.gather(self.embedding, block.tokens, x)
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.forward(x, block, cache, work)
         self.kernels.norm(x, self.norm, hidden)
 
-    def _lay_out_block(self, rows: DraftRows, block_starts: Tensor, work: Workspace) -> Rows:
+    def _lay_out_block(
+        self, rows: DraftRows, block_starts: Tensor, caches: Sequence[LayerCache], work: Workspace
+    ) -> Rows:
         count, size = len(rows.slots), self.block
-        names = "slots", "offsets", "positions", "horizons", "tokens", "slot_mapping"
-        slots, offsets, positions, horizons, tokens, slot_mapping = (
-            work.column(f"block {n}", count * size) for n in names
-        )
+        names = "slots", "offsets", "positions", "horizons", "tokens"
+        slots, offsets, positions, horizons, tokens = (work.column(f"block {name}", count * size) for name in names)
+        slot_mapping = caches[0].table.slot_mapping[: count * size]
         starts = work.column("block requests", count + 1)
 
         def spread() -> None:
@@ -102,7 +106,7 @@ class Dspark:
 
         block = Rows(rows.state, slots, starts, size, positions, horizons, tokens, slot_mapping)
         self.kernels.call(spread)
-        self.kernels.lay_out(block, offsets)
+        lay_out(self.kernels, block, offsets, caches)
         self.kernels.call(mask)
         return block
 

@@ -1,10 +1,13 @@
 """EAGLE-3: one layer that reads several of the target's residual streams, run once for each draft token."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import Eagle3Spec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
+from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
 from twostroke.engine.models.layers import DecoderLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
@@ -22,7 +25,7 @@ class Eagle3:
         self.feature_width = len(spec.aux_layers) * target.hidden_size
         self.embedding = embedding(load, "embed_tokens.weight", target)
         self.feature_norm = load.norm("input_norm", self.feature_width) if spec.norm_before_fc else None
-        self.tap_norms = [
+        self.aux_norms = [
             load.norm(f"fc_norm.{i}", target.hidden_size) for i in range(len(spec.aux_layers)) if spec.fc_norm
         ]
         self.projection = load.whole("fc", spec.hidden, self.feature_width)
@@ -33,16 +36,17 @@ class Eagle3:
         self.norm = load.norm("norm")
         self.vocabulary = DraftVocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
 
-    def make_caches(self, pages: int) -> list[Tensor]:
-        return [self.layer.attention.make_cache(pages)]
+    @property
+    def cached_layers(self) -> Sequence[CachedLayer]:
+        return [self.layer.attention]
 
-    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
         x = work.take("residual", len(rows), self.spec.hidden)
         self._project(features, x, work)
         self._write(x, rows, caches[0], work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:
-        kernels, batch = self.kernels, rows.lay_out(work, depth)
+    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
+        kernels, batch = self.kernels, rows.lay_out(work, depth, caches)
         chain = work.take("draft chain", len(rows.last_features), self.spec.hidden)
         x = work.take("residual", len(batch), self.spec.hidden)
         if depth:
@@ -61,14 +65,14 @@ class Eagle3:
         self.vocabulary.propose(hidden if self.spec.scores_normed else x, batch, rows, work)
 
     def _project(self, features: Tensor, out: Tensor, work: Workspace) -> None:
-        if self.tap_norms:
+        if self.aux_norms:
             normed, count = work.take("normed features", len(features), self.feature_width), len(self.aux_layers)
-            for tap, norm, result in zip(features.chunk(count, 1), self.tap_norms, normed.chunk(count, 1), strict=True):
-                self.kernels.norm(tap, norm, result)
+            for aux, norm, result in zip(features.chunk(count, 1), self.aux_norms, normed.chunk(count, 1), strict=True):
+                self.kernels.norm(aux, norm, result)
             features = normed
         self.kernels.linear(features, self.projection, out, self.feature_norm)
 
-    def _write(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+    def _write(self, x: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> Tensor:
         joined = work.take("draft input", len(rows), 2 * self.spec.hidden)
         left, right = joined.chunk(2, dim=1)
         self.kernels.gather(self.embedding, rows.tokens, left)

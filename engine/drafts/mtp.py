@@ -1,11 +1,14 @@
 """A DeepSeek-style multi-token prediction layer, run once for each draft token."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import MtpSpec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary, RecallingVocabulary, embedding
+from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
 from twostroke.engine.models.layers import DecoderLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
@@ -32,14 +35,15 @@ class Mtp:
         kind = RecallingVocabulary if spec.recall else DraftVocabulary
         self.vocabulary = kind(load, f"{prefix}shared_head.head.weight", token_ids, target)
 
-    def make_caches(self, pages: int) -> list[Tensor]:
-        return [self.layer.attention.make_cache(pages)]
+    @property
+    def cached_layers(self) -> Sequence[CachedLayer]:
+        return [self.layer.attention]
 
-    def extend(self, rows: Rows, features: Tensor, caches: list[Tensor], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
         self.layer.write(self._combine(rows, features, work), rows, caches[0], work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: list[Tensor], work: Workspace) -> None:
-        batch = rows.lay_out(work, depth)
+    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
+        batch = rows.lay_out(work, depth, caches)
         chain = work.take("draft chain", len(rows.last_features), self.feature_width)
         hidden = work.take("draft hidden", len(batch), self.feature_width)
         self.kernels.gather(chain if depth else rows.last_features, rows.slots, hidden)

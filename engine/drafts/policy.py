@@ -1,4 +1,4 @@
-"""What the engine asks of whoever picks the drafts. `decode/` has the fixed lengths and the planner."""
+"""What the engine asks of whoever picks the drafts. `decode/speculation/` has the fixed lengths and the planner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

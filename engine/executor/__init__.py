@@ -1,5 +1,5 @@
-"""Tensor parallelism: a worker as several rank processes, each with a share of the weights and the KV.
+"""A worker's ranks. The first is the worker's own process, and alone has the scheduler.
 
-The first rank is the worker's own process, and alone has the scheduler. Its `Leader` looks like a `Runner`, and tells
-the other ranks every call, which they repeat on runners of their own. All ranks hold the same slots and page numbers.
+Under tensor parallelism its executor sends every call to the other ranks, which repeat it on runners of their own. All
+ranks hold the same slots and page numbers, and each has a shard of the weights and the KV.
 """

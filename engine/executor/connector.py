@@ -1,148 +1,103 @@
-"""The KV links of a worker with several ranks: each rank moves its own share of a parcel to its twin."""
+"""The KV connector of a worker with several ranks: each rank moves its own shard of a chunk to its twin."""
 
-import itertools
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from twostroke.cluster.kv_transfer.connector import Arrived, Broken, Delivered, LinkEvent, Parcel
-from twostroke.cluster.kv_transfer.link import LinkEnd
-from twostroke.cluster.messages import Key
+from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent, TransferEvent
+from twostroke.cluster.kv_transfer.link import LinkConnector
+from twostroke.cluster.messages import Key, KVChunk
 from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
-from twostroke.engine.executor.channel import Channel, Message
-from twostroke.engine.executor.processes import Crew
-from twostroke.engine.handoff import payload_bytes
-from twostroke.engine.runner.runner import Runner
+from twostroke.engine.executor import messages as m
+from twostroke.engine.executor.tensor_parallel import TensorParallelExecutor
+from twostroke.engine.runner.plan import Executor
 
-if TYPE_CHECKING:
-    from twostroke.engine.executor.executor import Shares
+LEAST_BYTES_IN_FLIGHT = 128 * 2**20
 
-
-def open_link_end(settings: Settings, network: Network, runner: Runner, wake: Callable[[], None]) -> LinkEnd:
-    return LinkEnd(settings, network, runner.kernels.device, partial(payload_bytes, runner), wake)
+_Shard = Received | Sent | m.ShardReceived | m.ShardSent  # the first two are the first rank's
 
 
-class FollowerLinks:
-    """Another rank's end. It reports its events to the first rank, with a ticket in place of each payload."""
-
-    def __init__(
-        self, settings: Settings, runner: Runner, rank: int, channel: Channel, payloads: dict[int, Tensor]
-    ) -> None:
-        self._rank, self._channel, self._payloads = rank, channel, payloads
-        self._tickets = itertools.count(-1, -1)  # the first rank numbers exports upwards
-        self._reporting = threading.Lock()
-        self._end = open_link_end(settings, Network(settings), runner, self._report)
-        channel.send("reply", self._end.address)
-
-    def repeat(self, order: Message) -> None:
-        match order:
-            case ["send", peer, key, first_page, page_count, first_token, ticket]:
-                parcel = Parcel(tuple(key), first_page, page_count, self._payloads[ticket], first_token)
-                self._end.send((peer[self._rank],), parcel)
-            case ["forget", key]:
-                self._end.forget(tuple(key))
-            case ["abandon", peers]:
-                self._end.abandon(peers)
-
-    def _report(self) -> None:
-        with self._reporting:  # each link's thread calls this, and events must stay in order
-            for event in self._end.events():
-                match event:
-                    case Arrived(parcel):
-                        ticket = next(self._tickets)
-                        self._payloads[ticket] = parcel.payload
-                        details = parcel.first_page, parcel.page_count, ticket, parcel.first_token
-                        self._channel.send("event", "arrived", parcel.key, *details)
-                    case Delivered(key, size, last):
-                        self._channel.send("event", "delivered", key, size, last)
-                    case Broken(key):
-                        self._channel.send("event", "broken", key)
+def open_link(settings: Settings, executor: Executor, network: Network, wake: Callable[[], None]) -> LinkConnector:
+    """One rank's end. It has room for the KV of a whole step, so that the link keeps up with the device."""
+    step_bytes = sum(executor.limits.rows * group.page_bytes // group.page_tokens for group in executor.layout.groups)
+    capacity = max(step_bytes, LEAST_BYTES_IN_FLIGHT)
+    return LinkConnector(settings, network, executor.kernels.device, executor.payload_bytes, capacity, wake)
 
 
 @dataclass
 class _Waiting:
     """One attempt's events, by rank, that some other rank has not matched yet."""
 
-    events: list[deque[Arrived | Delivered]]
+    shards: list[deque[_Shard]]
     since: float = field(default_factory=time.monotonic)
 
 
-class RankLinks:
-    """A parcel has arrived, or been delivered, once every rank's share has; and it is broken if any share is."""
+class ShardedConnector:
+    """A chunk has been received, or sent, once every rank's shard has; and it is broken if any shard is."""
 
-    def __init__(self, own: LinkEnd, crew: Crew, shares: "Shares", wake: Callable[[], None]) -> None:
-        self._own, self._crew, self._shares, self._wake = own, crew, shares, wake
-        self._reported: queue.SimpleQueue[tuple[int, LinkEvent]] = queue.SimpleQueue()
+    def __init__(self, own: LinkConnector, executor: TensorParallelExecutor, wake: Callable[[], None]) -> None:
+        self._own, self._processes, self._tickets, self._wake = own, executor.processes, executor.tickets, wake
+        self._reported: queue.SimpleQueue[tuple[int, m.ShardEvent]] = queue.SimpleQueue()
         self._waiting: dict[Key, _Waiting] = {}
-        crew.on_event = self._on_report
-        crew.tell("open_links")
-        self.addresses: tuple[str, ...] = (own.address, *crew.replies())
+        self._processes.on_event = self._on_report
+        self._processes.broadcast(m.OpenConnector())
+        self.addresses = own.addresses + tuple(ready.address for ready in self._processes.wait_until_ready())
+        self.capacity = own.capacity
 
-    def send(self, peer: tuple[str, ...], parcel: Parcel) -> None:
-        details = parcel.key, parcel.first_page, parcel.page_count, parcel.first_token
-        self._shares.tell(parcel.payload, "links", "send", peer, *details)
-        self._own.send(peer[:1], parcel)
+    def save(self, peer: tuple[str, ...], chunk: KVChunk, payload: Tensor) -> None:
+        for rank, ticket in self._tickets.of(payload):
+            self._processes.send(rank, m.Save(peer[rank], chunk, ticket))
+        self._own.save(peer, chunk, payload)
 
-    def forget(self, key: Key) -> None:
-        self._crew.tell("links", "forget", key)
-        self._own.forget(key)
-        self._drop(key)
-
-    def abandon(self, peers: Iterable[str]) -> None:
-        if peers := list(peers):
-            self._crew.tell("links", "abandon", peers)
-            self._own.abandon(peers)
-
-    def events(self) -> list[LinkEvent]:
-        self._shares.release()
-        reports = [(0, event) for event in self._own.events()]
+    def poll(self) -> list[TransferEvent]:
+        self._tickets.release()
+        reports: list[tuple[int, TransferEvent | m.ShardEvent]] = [(0, event) for event in self._own.poll()]
         reports += [self._reported.get() for _ in range(self._reported.qsize())]
         events = [whole for rank, event in reports if (whole := self._match(rank, event))]
-        # Shares whose fellows were cancelled, or lost with no word, must not be held for ever.
+        # Shards whose fellows were cancelled, or lost with no word, must not be held for ever.
         stale = time.monotonic() - self._own.timeout
         return events + [self._drop(key) for key, waiting in list(self._waiting.items()) if waiting.since < stale]
 
-    def _on_report(self, rank: int, report: Message) -> None:
-        name, key, *details = report
-        event: LinkEvent = Broken(tuple(key))
-        if name == "arrived":
-            event = Arrived(Parcel(tuple(key), *details))
-        elif name == "delivered":
-            event = Delivered(tuple(key), *details)
+    def cancel(self, key: Key) -> None:
+        self._processes.broadcast(m.CancelTransfer(key))
+        self._own.cancel(key)
+        self._drop(key)
+
+    def disconnect(self, peers: Iterable[str]) -> None:
+        if peers := list(peers):
+            self._processes.broadcast(m.Disconnect(peers))
+            self._own.disconnect(peers)
+
+    def _on_report(self, rank: int, event: m.ShardEvent) -> None:
         self._reported.put((rank, event))
         self._wake()
 
-    def _match(self, rank: int, event: LinkEvent) -> LinkEvent | None:
-        if isinstance(event, Broken):
+    def _match(self, rank: int, event: TransferEvent | m.ShardEvent) -> TransferEvent | None:
+        if isinstance(event, Broken | m.ShardBroken):
             return self._drop(event.key)
-        key = event.parcel.key if isinstance(event, Arrived) else event.key
+        key = event.chunk.request, event.chunk.attempt
         waiting = self._waiting.setdefault(key, _Waiting([deque() for _ in self.addresses]))
-        waiting.events[rank].append(event)
+        waiting.shards[rank].append(event)
         waiting.since = time.monotonic()
-        if not all(waiting.events):
+        if not all(waiting.shards):
             return None
-        shares = [events.popleft() for events in waiting.events]
-        if not any(waiting.events):
+        own, *others = (shards.popleft() for shards in waiting.shards)
+        if not any(waiting.shards):
             del self._waiting[key]
-        if isinstance(event, Delivered):
-            return replace(event, size=sum(shard.size for shard in shares if isinstance(shard, Delivered)))
-        own, *others = (shard.parcel for shard in shares if isinstance(shard, Arrived))
-        self._shares.tie(own.payload, [parcel.payload for parcel in others])
-        same = all(replace(parcel, payload=None) == replace(own, payload=None) for parcel in others)
-        return Arrived(own) if same else self._drop(key)
+        if isinstance(own, Received):
+            self._tickets.tie(own.payload, [other.ticket for other in others if isinstance(other, m.ShardReceived)])
+            return own if all(other.chunk == own.chunk for other in others) else self._drop(key)
+        return Sent(own.chunk, sum(shard.size for shard in (own, *others) if isinstance(shard, Sent | m.ShardSent)))
 
     def _drop(self, key: Key) -> Broken:
         waiting = self._waiting.pop(key, None)
-        for rank, events in enumerate(waiting.events[1:] if waiting else (), start=1):
-            for event in events:
-                if isinstance(event, Arrived):
-                    self._crew.tell_one(rank, "release", event.parcel.payload)
+        for rank, shards in enumerate(waiting.shards if waiting else ()):
+            for shard in shards:
+                if isinstance(shard, m.ShardReceived):
+                    self._processes.send(rank, m.Release(shard.ticket))
         return Broken(key)

@@ -9,25 +9,24 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from twostroke.cluster.errors import UserError
-from twostroke.engine.executor.channel import Channel, Message
+from twostroke.engine.executor.messages import Channel, RankMessage, Ready, ShardEvent, StartFailed, Stop
 
 log = logging.getLogger(__name__)
 
-FOLLOWER = "twostroke.engine.executor.rank_main"
+RANK_MAIN = "twostroke.engine.executor.rank_main"
 PARTING_SECONDS = 5
 
 
-class Crew:
+class RankProcesses:
     def __init__(self, size: int) -> None:
         self.refusal: str | None = None  # why a rank could not start, when that is the user's to put right
-        self.on_event: Callable[[int, Message], None] | None = None  # called from a reader's thread
+        self.on_event: Callable[[int, ShardEvent], None] | None = None  # called from a reader's thread
         self._closing = False
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
-        self._replies: list[queue.SimpleQueue[Any]] = []
+        self._replies: list[queue.SimpleQueue[Ready]] = []
         self._readers: list[threading.Thread] = []
         atexit.register(self.close)
         for rank in range(1, size):
@@ -37,15 +36,14 @@ class Crew:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes]
 
-    def tell(self, *message: Any) -> None:
+    def broadcast(self, message: RankMessage) -> None:
         for channel in self._channels:
-            channel.send(*message)
+            channel.send(message)
 
-    def tell_one(self, rank: int, *message: Any) -> None:
-        self._channels[rank - 1].send(*message)
+    def send(self, rank: int, message: RankMessage) -> None:
+        self._channels[rank - 1].send(message)
 
-    def replies(self) -> list[Any]:
-        """Wait for one from each of the other ranks."""
+    def wait_until_ready(self) -> list[Ready]:
         replies = [replies.get() for replies in self._replies]
         if self.refusal:
             raise UserError(self.refusal)
@@ -54,7 +52,7 @@ class Crew:
     def close(self) -> None:
         self._closing = True
         atexit.unregister(self.close)
-        self.tell("stop")
+        self.broadcast(Stop())
         for process in self._processes:
             try:
                 process.wait(PARTING_SECONDS)
@@ -67,7 +65,7 @@ class Crew:
     def _spawn(self, rank: int) -> None:
         own, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", FOLLOWER, str(rank), str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", RANK_MAIN, str(rank), str(theirs.fileno())]
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._processes.append(process)
         self._channels.append(Channel(own.detach()))
@@ -76,14 +74,14 @@ class Crew:
         self._readers[-1].start()
 
     def _read(self, rank: int) -> None:
-        for name, *arguments in self._channels[rank - 1]:
-            if name == "event" and self.on_event:
-                self.on_event(rank, arguments)
-            elif name == "reply":
-                self._replies[rank - 1].put(arguments[0])
-            elif name == "refusal":
-                self.refusal = arguments[0]
-                self._replies[rank - 1].put(None)
+        for message in self._channels[rank - 1]:
+            if isinstance(message, ShardEvent) and self.on_event:
+                self.on_event(rank, message)
+            elif isinstance(message, Ready):
+                self._replies[rank - 1].put(message)
+            elif isinstance(message, StartFailed):
+                self.refusal = message.reason
+                self._replies[rank - 1].put(Ready())
         if not self._closing and not self.refusal:
             # The main thread may be waiting for that rank inside a collective, where nothing can wake it.
             log.error("rank %d ended with status %s, so this worker ends", rank, self._processes[rank - 1].wait())

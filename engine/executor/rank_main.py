@@ -1,5 +1,6 @@
 """The process of a rank other than the first: `python -m twostroke.engine.executor.rank_main RANK DESCRIPTOR`."""
 
+import json
 import logging
 import os
 import queue
@@ -11,7 +12,7 @@ import traceback
 
 from twostroke.cluster.errors import USER_ERROR_STATUS, UserError
 from twostroke.cluster.settings import Settings
-from twostroke.engine.executor.channel import Channel, Message
+from twostroke.engine.executor.messages import Channel, RankMessage, Ready, Start, StartFailed, Stop
 
 LAST_WORD_SECONDS = 0.5
 
@@ -21,23 +22,24 @@ def main(rank: int, descriptor: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     channel = Channel(descriptor)
-    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[RankMessage] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), name="first rank", daemon=True).start()
-    _, values, place = inbox.get()
+    start = inbox.get()
+    assert isinstance(start, Start)
+    values = json.loads(start.settings)
     values.update({name: tuple(value) for name, value in values.items() if isinstance(value, list)})
     settings = Settings(**values)
     logging.basicConfig(format=f"{settings.worker_id or 'worker'} rank {rank}: %(message)s")
     try:
-        from twostroke.engine.executor.rank_worker import (
-            Mirror,  # torch is slow to import, so the listener starts first
-        )
+        # torch is slow to import, so the listener starts first.
+        from twostroke.engine.executor.rank_worker import RankWorker
 
-        mirror = Mirror(settings, rank, place, channel)
-        channel.send("reply", None)
+        worker = RankWorker(settings, rank, os.fsdecode(start.store), channel)
+        channel.send(Ready())
         while True:
-            mirror.repeat(inbox.get())
+            worker.handle(inbox.get())
     except UserError as error:
-        channel.send("refusal", str(error))
+        channel.send(StartFailed(str(error)))
         os._exit(USER_ERROR_STATUS)
     except BaseException:
         time.sleep(LAST_WORD_SECONDS)  # a collective also fails when the first rank dies, and that needs no traceback
@@ -45,10 +47,10 @@ def main(rank: int, descriptor: int) -> None:
         os._exit(1)
 
 
-def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]") -> None:
+def _listen(channel: Channel, inbox: "queue.SimpleQueue[RankMessage]") -> None:
     """Ends the process when the first rank says so or dies, whatever the main thread is waiting for."""
     for message in channel:
-        if message == ["stop"]:
+        if isinstance(message, Stop):
             break
         inbox.put(message)
     os._exit(0)

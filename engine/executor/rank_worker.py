@@ -1,59 +1,74 @@
-"""Repeats the first rank's calls on another rank's runner."""
+"""A rank other than the first: it repeats the first rank's calls on its own runner and link."""
 
-from typing import TYPE_CHECKING
+import itertools
+import threading
 
 from torch import Tensor
 
-from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import init_group
-from twostroke.engine.executor.channel import Channel, Message
-from twostroke.engine.loader.runner_loader import load_rank, uses_gpu
-from twostroke.engine.runner.plan import Logits, Plan, PlanEntry
-
-if TYPE_CHECKING:
-    from twostroke.engine.executor.connector import FollowerLinks
+from twostroke.engine.executor import messages as m
+from twostroke.engine.executor.connector import open_link
+from twostroke.engine.loader.runner_loader import load_runner, uses_gpu
+from twostroke.engine.runner.plan import Logits, Plan
 
 
-class Mirror:
-    def __init__(self, settings: Settings, rank: int, place: str, channel: Channel) -> None:
+class RankWorker:
+    def __init__(self, settings: Settings, rank: int, store: str, channel: m.Channel) -> None:
         self._settings, self._channel = settings, channel
-        self._ranks = init_group(settings, rank, place, uses_gpu(settings))
-        self._runner = load_rank(settings, self._ranks)
+        self._ranks = init_group(settings, rank, store, uses_gpu(settings))
+        self._runner = load_runner(settings, self._ranks)
         self._payloads: dict[int, Tensor] = {}  # by ticket
-        self._links: FollowerLinks | None = None
+        self._tickets = itertools.count(-1, -1)  # the first rank numbers what it packs upwards
+        self._reporting = threading.Lock()
 
-    def repeat(self, message: Message) -> None:
+    def handle(self, message: m.RankMessage) -> None:
         runner = self._runner
         match message:
-            case ["step", entries, drafting, depth, hooked]:
-                plan = Plan([PlanEntry(*entry) for entry in entries], drafting, depth)
-                plan.after_sampling = self._take_choice if hooked else None
-                runner.step(plan)
-            case ["propose", slots, depth]:
+            case m.Step(entries, drafting, depth, hooked):
+                runner.step(Plan(entries, drafting, depth, after_sampling=self._take_tokens if hooked else None))
+            case m.Propose(slots, depth):
                 runner.propose(slots, depth)
-            case ["open", slot, tokens, sampling, length, write_from]:
-                runner.open(slot, tokens, SamplingParams(**sampling), length, write_from)
-            case ["map_pages", slot, first, pages]:
-                runner.map_pages(slot, first, pages)
-            case ["write_tokens", slot, position, tokens]:
+            case m.OpenSlot(slot, tokens, sampling, length, write_from):
+                runner.open(slot, tokens, sampling, length, write_from)
+            case m.MapPages(slot, group, first, pages):
+                runner.map_pages(slot, group, first, pages)
+            case m.RestoreState(slot, group, page):
+                runner.restore_state(slot, group, page)
+            case m.WriteTokens(slot, position, tokens):
                 runner.write_tokens(slot, position, tokens)
-            case ["export_parcel", pages, slot, ticket]:
-                self._payloads[ticket] = runner.export_parcel(pages, slot)
-            case ["import_pages", pages, ticket]:
-                runner.import_pages(pages, self._payloads[ticket])
-            case ["import_hidden", slot, ticket]:
-                runner.import_hidden(slot, self._payloads[ticket])
-            case ["release", ticket]:
+            case m.Pack():
+                self._payloads[message.ticket] = runner.pack(message.pages, message.slot)
+            case m.Unpack():
+                runner.unpack(message.pages, message.slot, self._payloads[message.ticket])
+            case m.Release(ticket):
                 del self._payloads[ticket]
-            case ["open_links"]:
-                from twostroke.engine.executor.connector import FollowerLinks  # it needs pyzmq
-
-                self._links = FollowerLinks(self._settings, runner, self._ranks.rank, self._channel, self._payloads)
-            case ["links", *order] if self._links:
-                self._links.repeat(order)
+            case m.OpenConnector():
+                self._link = open_link(self._settings, runner, Network(self._settings), self._report)
+                self._channel.send(m.Ready(*self._link.addresses))
+            case m.Save(peer, chunk, ticket):
+                self._link.save((peer,), chunk, self._payloads[ticket])
+            case m.CancelTransfer(key):
+                self._link.cancel(key)
+            case m.Disconnect(peers):
+                self._link.disconnect(peers)
             case _:
-                raise ValueError(f"the first rank sent {message[0]!r}, which this rank does not know")
+                raise ValueError(f"a rank does not expect {type(message).__name__}")
 
-    def _take_choice(self, logits: Logits) -> None:
+    def _take_tokens(self, logits: Logits) -> None:
         self._ranks.broadcast(logits.chosen)
+
+    def _report(self) -> None:
+        with self._reporting:  # each link's thread calls this, and events must stay in order
+            for event in self._link.poll():
+                match event:
+                    case Received(chunk, payload):
+                        ticket = next(self._tickets)
+                        self._payloads[ticket] = payload
+                        self._channel.send(m.ShardReceived(chunk, ticket))
+                    case Sent(chunk, size):
+                        self._channel.send(m.ShardSent(chunk, size))
+                    case Broken(key):
+                        self._channel.send(m.ShardBroken(key))

@@ -1,0 +1,1 @@
+"""The KV cache: what layers keep, who holds which pages, and the tensors behind them."""

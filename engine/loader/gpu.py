@@ -1,6 +1,8 @@
 """The part of loading that is a GPU's own: its precision, a KV pool that fills its memory, and its graphs."""
 
 import logging
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,7 +15,7 @@ from twostroke.engine.distributed.collectives import Ranks
 from twostroke.engine.loader.model_loader import LoadedModel
 from twostroke.engine.runner.plan import Limits
 from twostroke.engine.runner.runner import Runner
-from twostroke.engine.runner.warmup import common_steps, other_steps, rehearse
+from twostroke.engine.runner.warmup import common_steps, other_steps, run_dummy_steps
 from twostroke.kernels.gpu import GpuKernels
 from twostroke.kernels.gpu.device import Cuda, Device, Interpreter, Memory
 from twostroke.kernels.interface import Kernels
@@ -56,17 +58,19 @@ def _open_device(index: int | None) -> Device:
     return gpu
 
 
-def count_pool_pages(settings: Settings, memory: Memory, working: int, page_bytes: int, tokens: int) -> int:
+def count_pool_pages(
+    settings: Settings, memory: Memory, working: int, pool_bytes: Callable[[int], int], tokens: int
+) -> int:
     """`memory` is with the weights loaded, and `working` the bytes that steps need beside them."""
     allowed = min(int(settings.gpu_memory_fraction * memory.total) - CONTEXT_BYTES, memory.held + memory.free)
-    affordable = min((allowed - memory.held - working - SPARE_BYTES) // page_bytes - 1, MOST_PAGES)
+    affordable = bisect_right(range(1, MOST_PAGES + 1), allowed - memory.held - working - SPARE_BYTES, key=pool_bytes)
     least_tokens = tokens if settings.max_model_len else min(tokens, LEAST_TOKENS)
     needed = settings.kv_tokens // PAGE_TOKENS if settings.kv_tokens else -(-least_tokens // PAGE_TOKENS) + 1
     if affordable < needed:
         raise UserError(
             f"too little GPU memory: the weights take {memory.held / GIB:.1f} GiB, steps "
             f"{(working + SPARE_BYTES) / GIB:.1f} and the KV of {settings.kv_tokens or least_tokens} tokens "
-            f"{needed * page_bytes / GIB:.1f}, but this worker may use {max(allowed, 0) / GIB:.1f} of the GPU's "
+            f"{pool_bytes(needed) / GIB:.1f}, but this worker may use {max(allowed, 0) / GIB:.1f} of the GPU's "
             f"{memory.total / GIB:.1f} (--gpu-memory-fraction {settings.gpu_memory_fraction:g}; "
             f"{memory.free / GIB:.1f} GiB are free). {_advice(settings)}"
         )
@@ -95,20 +99,20 @@ def start_on_gpu(settings: Settings, kernels: Kernels, loaded: LoadedModel, limi
     # What steps need is measured, on a runner with one page. It leaves no graph, since its buffers go with it.
     trial = make_runner(1)
     kernels.graphs.enabled = False
-    rehearse(trial, [*other_steps(trial), *common_steps(trial, lengths)])
+    run_dummy_steps(trial, [*other_steps(trial), *common_steps(trial, lengths)])
     kernels.graphs.enabled = True
-    page_bytes, held_with_trial = trial.page_bytes, kernels.gpu.memory().held
+    pool_bytes, held_with_trial = loaded.pool_bytes(kernels, limits), kernels.gpu.memory().held
     del trial
     memory = kernels.gpu.memory()
-    pages = ranks.least(count_pool_pages(settings, memory, held_with_trial - memory.held, page_bytes, limits.tokens))
+    pages = ranks.least(count_pool_pages(settings, memory, held_with_trial - memory.held, pool_bytes, limits.tokens))
 
     runner = make_runner(pages)
-    rehearse(runner, other_steps(runner))  # again, since on AMD a cache above 2 GiB takes other code
+    run_dummy_steps(runner, other_steps(runner))  # again, since on AMD a cache above 2 GiB takes other code
     kernels.graphs.eager = True
-    rehearse(runner, common_steps(runner, lengths))
+    run_dummy_steps(runner, common_steps(runner, lengths))
     kernels.graphs.eager = False
     tokens = pages * PAGE_TOKENS
-    log.info("KV pool of %d tokens (%.1f GiB); %d graphs", tokens, pages * page_bytes / GIB, len(kernels.graphs))
-    if tokens < limits.tokens:
+    log.info("KV pool of %d tokens (%.1f GiB); %d graphs", tokens, pool_bytes(pages) / GIB, len(kernels.graphs))
+    if runner.layout.max_length < limits.tokens:
         log.warning("the KV pool holds %d tokens, so no request can reach the model's %d", tokens, limits.tokens)
     return runner

@@ -1,9 +1,17 @@
 """Builds the target model and the draft that the settings name."""
 
+import hashlib
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.fingerprint import text_fingerprint
+from twostroke.cluster.messages import Fingerprint
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import ALONE, Ranks
 from twostroke.engine.drafts.base import Draft
@@ -11,14 +19,18 @@ from twostroke.engine.drafts.dspark import Dspark
 from twostroke.engine.drafts.eagle3 import Eagle3
 from twostroke.engine.drafts.mtp import Mtp
 from twostroke.engine.drafts.spec import UNLIMITED, DraftSpec, DsparkSpec, Eagle3Spec, MtpSpec
+from twostroke.engine.kv_cache.storage import measure_pages
 from twostroke.engine.loader.model_config import DUMMY, read_model_config
 from twostroke.engine.models.base import Model
+from twostroke.engine.models.spec import Architecture
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.weights import DummyWeights, Weights, fingerprint
-from twostroke.engine.runner.plan import Identity
+from twostroke.engine.runner.plan import Identity, Limits
+from twostroke.engine.runner.runner import cached_layers, layout_for
 from twostroke.kernels.interface import Kernels
 
+KV_FORMAT = 1  # raise it when the same model and tokens come to give other bytes in a page
 TRAINING_ONLY = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -28,6 +40,11 @@ class LoadedModel:
     draft: Draft | None
     identity: Identity
     most_drafts: int = UNLIMITED  # that the draft can propose in one step
+
+    def pool_bytes(self, kernels: Kernels, limits: Limits) -> Callable[[int], int]:
+        """What the KV pools would take, by `Limits.pages`."""
+        page_bytes = measure_pages(cached_layers(kernels, self.model, self.draft))
+        return lambda pages: layout_for(page_bytes, replace(limits, pages=pages), self.draft).nbytes
 
 
 def load_model(
@@ -44,16 +61,22 @@ def load_model(
     model = Transformer(load, target)
     mtp_layers = [weights.names(prefix) for prefix in model_config.mtp_prefixes]
     weights.refuse_leftovers(unused=(name for layer in mtp_layers for name in layer))
+    precision = settings.quantize or _running_precision(kernels, weights.precisions()[1])
     sharding = f"/tp{ranks.size}" if ranks.size > 1 else ""
-    identity = Identity(
-        model=model_config.fingerprint,
-        precision=settings.quantize or _running_precision(kernels, weights.precisions()[1]),
-        kv_layout=kernels.kv_layout + sharding,
-        arithmetic=kernels.arithmetic + sharding,
-        draft_kind=model_config.draft_kind,
-    )
+    required = text_fingerprint(checkpoint).required | _describe(target, "")
+    required |= {
+        "weights": model_config.fingerprint,
+        "draft": "none or lookup",  # only a draft with weights has KV and a hidden state
+        "precision": precision,
+        "page size": str(PAGE_TOKENS),
+        "KV layout": kernels.kv_layout + sharding,
+        "KV format": str(KV_FORMAT),
+    }
+    advisory, details = {"arithmetic": kernels.arithmetic + sharding}, {"precision": precision}
+    if model_config.draft_kind != "none":
+        details["draft_kind"] = model_config.draft_kind
     if spec is None:
-        return LoadedModel(model, None, identity)
+        return LoadedModel(model, None, Identity(Fingerprint(required, advisory), details))
 
     native = isinstance(spec, MtpSpec) and bool(spec.prefix)
     weights = weights if native else open_weights(spec.folder)
@@ -61,18 +84,36 @@ def load_model(
     draft = _build_draft(load, spec, model)
     weights.refuse_leftovers(unused=(name for layer in mtp_layers[1:] for name in layer) if native else TRAINING_ONLY)
     stored, widened = weights.precisions(mtp_layers[0] if native else None)
-    identity = replace(
-        identity,
-        draft=model_config.fingerprint if dummy or native else fingerprint(spec.folder),
-        draft_source=str(spec.folder),
-        draft_stored_precision=stored,
-        draft_precision=settings.draft_quantize or _running_precision(kernels, widened),
-    )
-    return LoadedModel(model, draft, identity, spec.most_drafts)
+    running = advisory["draft precision"] = settings.draft_quantize or _running_precision(kernels, widened)
+    required["draft"] = f"{spec.kind} {model_config.fingerprint if dummy or native else fingerprint(spec.folder)}"
+    required |= _describe(replace(spec, folder=Path()), "draft's ")
+    details |= {
+        "draft_checkpoint": str(spec.folder),
+        "draft_stored_precision": stored,
+        "draft_running_precision": running,
+    }
+    return LoadedModel(model, draft, Identity(Fingerprint(required, advisory), details), spec.most_drafts)
+
+
+def _describe(spec: Architecture | DraftSpec, owner: str) -> dict[str, str]:
+    """The whole architecture, and by name the parts of it that people change in a config."""
+    attentions = [layer.attention for layer in spec.layers]
+    windows = dict.fromkeys(getattr(attention, "window", 0) for attention in attentions)
+    return {
+        f"{owner}rope": _digest([attention.rope for attention in attentions]),
+        f"{owner}sliding window": " and ".join(str(window or "none") for window in windows),
+        f"{owner}architecture": _digest(spec),
+    }
+
+
+def _digest(value: object) -> str:
+    """Floats count as the kernels get them, so that another host's last bit of a power makes no difference."""
+    text = re.sub(r"\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)", lambda found: str(np.float32(found[0])), repr(value))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _running_precision(kernels: Kernels, loaded: str) -> str:
-    """A GPU's products take one type on both sides, so there every weight is converted to the activations'."""
+    """A GPU's GEMMs take one type on both sides, so there every weight is converted to the activations'."""
     return str(kernels.dtype).removeprefix("torch.") if kernels.name == "gpu" else loaded
 
 

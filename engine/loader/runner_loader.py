@@ -1,6 +1,8 @@
 """From settings to a runner: picks the kernels, loads the weights and sizes the buffers."""
 
 import os
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -12,10 +14,10 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import ALONE, Ranks
-from twostroke.engine.loader.model_loader import LoadedModel, load_model
+from twostroke.engine.loader.model_loader import load_model
+from twostroke.engine.runner.batch import slot_width
 from twostroke.engine.runner.plan import Limits
 from twostroke.engine.runner.runner import Runner
-from twostroke.engine.runner.slots import slot_width
 from twostroke.kernels.interface import Kernels
 
 MOST_AUTO_DRAFTS = 12
@@ -57,26 +59,16 @@ def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> K
     return CpuKernels.for_checkpoint(stored, settings.activations, settings.kv_dtype, settings.threads)
 
 
-def count_pages(settings: Settings, loaded: LoadedModel, tokens: int) -> int:
+def count_pages(settings: Settings, pool_bytes: Callable[[int], int], tokens: int) -> int:
     """The size of a pool in the host's memory."""
     if settings.kv_tokens is not None:
         return settings.kv_tokens // PAGE_TOKENS
-    caches = loaded.model.make_caches(1) + (loaded.draft.make_caches(1) if loaded.draft else [])
-    page_bytes = sum(cache.nbytes for cache in caches)
-    affordable = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.tp // page_bytes
-    return min(affordable, settings.max_running * (tokens // PAGE_TOKENS + 2))
+    budget = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.tp
+    return bisect_right(range(1, settings.max_running * (tokens // PAGE_TOKENS + 2) + 1), budget, key=pool_bytes)
 
 
-def load_runner(settings: Settings) -> Runner:
-    if settings.tp == 1:
-        return load_rank(settings)
-    from twostroke.engine.executor.executor import start
-
-    return start(settings)
-
-
-def load_rank(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | None = None) -> Runner:
-    """One rank's share of a worker, on `kernels` or else on those that the settings name."""
+def load_runner(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | None = None) -> Runner:
+    """One rank's shard of a worker, on `kernels` or else on those that the settings name."""
     checkpoint = Checkpoint.open(settings.model, weights=settings.load_format != "dummy")
     kernels = kernels or make_kernels(settings, checkpoint, ranks.rank)
     try:
@@ -101,7 +93,7 @@ def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: R
     loaded = load_model(settings, checkpoint, kernels, slot_width(limits), ranks)
     limits = replace(limits, drafts=min(drafts, loaded.most_drafts))
     if on_cpu:
-        limits = replace(limits, pages=ranks.least(count_pages(settings, loaded, tokens)))
+        limits = replace(limits, pages=ranks.least(count_pages(settings, loaded.pool_bytes(kernels, limits), tokens)))
         return Runner(kernels, loaded.model, loaded.draft, limits, loaded.identity)
     from twostroke.engine.loader.gpu import start_on_gpu
 

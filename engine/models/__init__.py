@@ -1,0 +1,1 @@
+"""The target models, and the layers that drafts share with them."""

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from twostroke.engine.distributed.shards import head_shard, scaled
+from twostroke.engine.kv_cache.spec import Paged
+from twostroke.engine.kv_cache.storage import LayerCache
 from twostroke.engine.models.spec import AttentionSpec
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
@@ -23,6 +25,7 @@ class Attention:
         }
         self.qkv = load.joined(parts, inputs or load.hidden, spec.qkv_bias)
         self.out = load.row_parallel(f"{prefix}o_proj", spec.queries * size, scaled(queries, size), spec.out_bias)
+        self.cache_spec = Paged((2, spec.kv, size), window=spec.window)
         self.heads = Heads(
             queries=len(queries),
             kv=len(kv),
@@ -38,14 +41,14 @@ class Attention:
     def make_cache(self, pages: int) -> Tensor:
         return self.kernels.cache(pages, self.heads.kv, self.heads.size)
 
-    def write(self, x: Tensor, norm: Norm | None, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+    def write(self, x: Tensor, norm: Norm | None, rows: Rows, cache: LayerCache, work: Workspace) -> Tensor:
         """Store the rows' KV, and give their queries."""
         qkv = work.take("qkv", len(rows), self.qkv.outputs)
         self.kernels.linear(x, self.qkv, qkv, norm)
-        self.kernels.rope_write(qkv, rows, self.heads, cache)
+        self.kernels.rope_write(qkv, cache.table.rows(rows), self.heads, cache.tensor)
         return qkv
 
-    def attend(self, queries: Tensor, residual: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> None:
+    def attend(self, queries: Tensor, residual: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> None:
         attended = work.take("attended", len(rows), self.out.matrix.inputs)
-        self.kernels.attention(queries, rows, self.heads, cache, attended)
+        self.kernels.attention(queries, cache.table.rows(rows), self.heads, cache.tensor, attended)
         self.out.add(attended, residual)

@@ -1,10 +1,11 @@
 """What the runner needs of a target model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
+from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
@@ -17,13 +18,19 @@ class Model(Protocol):
     def screens(self) -> bool:
         """Whether `peaks_only` saves any work."""
 
-    def make_caches(self, pages: int) -> list[Tensor]:
-        """Zeroed KV for each layer, with pages as the first dimension."""
+    @property
+    def cached_layers(self) -> Sequence[CachedLayer]:
+        """The layers that keep something between steps, in the order of `caches`."""
 
     def forward(
-        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, aux_layers: Mapping[int, Tensor]
+        self,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        work: Workspace,
+        hidden: Tensor,
+        aux_states: Mapping[int, Tensor],
     ) -> None:
-        """Write the rows' KV, their state after the final norm to `hidden`, and the input of layer i to taps[i]."""
+        """Write the rows' KV, their state after the final norm to `hidden`, and layer i's input to aux_states[i]."""
 
     def logits(self, hidden: Tensor, out: Tensor, peaks_only: bool = False) -> None:
         """With `peaks_only`, all but each row's largest may be rough."""

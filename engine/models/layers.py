@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from twostroke.engine.kv_cache.storage import LayerCache
 from twostroke.engine.models.attention import Attention
 from twostroke.engine.models.mla import MLAAttention
 from twostroke.engine.models.mlp import Mlp, MoE
@@ -29,14 +30,14 @@ class DecoderLayer:
             self.mlp = MoE(load, f"{prefix}mlp.", spec.mlp)
         return_freed_memory()
 
-    def write(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+    def write(self, x: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> Tensor:
         return self.attention.write(x, self.attention_norm, rows, cache, work)
 
-    def finish(self, queries: Tensor, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> None:
+    def finish(self, queries: Tensor, x: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> None:
         self.attention.attend(queries, x, rows, cache, work)
         self.mlp.forward(x, self.mlp_norm, work)
 
-    def forward(self, x: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> None:
+    def forward(self, x: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> None:
         """Update the residual stream `x` in place."""
         self.finish(self.write(x, rows, cache, work), x, rows, cache, work)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from twostroke.engine.distributed.shards import scaled, shard
+from twostroke.engine.kv_cache.spec import Paged
+from twostroke.engine.kv_cache.storage import LayerCache
 from twostroke.engine.models.spec import MLASpec
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
@@ -50,12 +52,13 @@ class MLAAttention:
         self.out = load.row_parallel(f"{prefix}o_proj", spec.queries * spec.value_size, kept, spec.bias)
         norm = load.norm(f"{prefix}kv_a_layernorm", spec.rank, LATENT_EPS)
         self.heads = MLAHeads(len(own), spec.rank, rotated, spec.scale, load.rope_table(spec.rope), norm, first_key)
+        self.cache_spec = Paged((spec.rank + rotated,))
         self._query_parts = [len(own) * spec.plain_size, len(own) * rotated]
 
     def make_cache(self, pages: int) -> Tensor:
         return self.kernels.mla_cache(pages, self.heads.rank, self.heads.rotated)
 
-    def write(self, x: Tensor, norm: Norm | None, rows: Rows, cache: Tensor, work: Workspace) -> Tensor:
+    def write(self, x: Tensor, norm: Norm | None, rows: Rows, cache: LayerCache, work: Workspace) -> Tensor:
         """Store the rows' KV, and give their queries: every head's plain part, then every head's rotated part."""
         kv = work.take("latent", len(rows), self.kv_down.outputs)
         self.kernels.linear(x, self.kv_down, kv, norm)
@@ -65,15 +68,17 @@ class MLAAttention:
             x, norm = low, self.query_norm
         queries = work.take("queries", len(rows), self.query.outputs)
         self.kernels.linear(x, self.query, queries, norm)
-        self.kernels.mla_write(kv, queries.split(self._query_parts, dim=1)[1], rows, self.heads, cache)
+        self.kernels.mla_write(
+            kv, queries.split(self._query_parts, dim=1)[1], cache.table.rows(rows), self.heads, cache.tensor
+        )
         return queries
 
-    def attend(self, queries: Tensor, residual: Tensor, rows: Rows, cache: Tensor, work: Workspace) -> None:
+    def attend(self, queries: Tensor, residual: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> None:
         plain, rotary = queries.split(self._query_parts, dim=1)
         absorbed = work.take("absorbed", len(rows), self.heads.queries * self.heads.rank)
         latents = work.take("attended latents", len(rows), self.heads.queries * self.heads.rank)
         attended = work.take("attended", len(rows), self.out.matrix.inputs)
         self.kernels.grouped_linear(plain, self.key_up, None, absorbed)
-        self.kernels.mla_attention(absorbed, rotary, rows, self.heads, cache, latents)
+        self.kernels.mla_attention(absorbed, rotary, cache.table.rows(rows), self.heads, cache.tensor, latents)
         self.kernels.grouped_linear(latents, self.value_up, None, attended)
         self.out.add(attended, residual)

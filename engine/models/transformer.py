@@ -1,9 +1,10 @@
 """The target model of every family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
 from twostroke.engine.models.layers import DecoderLayer, OutputLayer
 from twostroke.engine.models.spec import Architecture
 from twostroke.engine.models.weight_loader import WeightLoader
@@ -36,17 +37,23 @@ class Transformer:
         """The output layer as plain rows on the device. On a GPU that is a second copy, unless the model is tied."""
         return self.embedding if self._output_name == EMBEDDING else self.output_weight().to(self.kernels.device)
 
-    def make_caches(self, pages: int) -> list[Tensor]:
-        return [layer.attention.make_cache(pages) for layer in self.layers]
+    @property
+    def cached_layers(self) -> Sequence[CachedLayer]:
+        return [layer.attention for layer in self.layers]
 
     def forward(
-        self, rows: Rows, caches: list[Tensor], work: Workspace, hidden: Tensor, aux_layers: Mapping[int, Tensor]
+        self,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        work: Workspace,
+        hidden: Tensor,
+        aux_states: Mapping[int, Tensor],
     ) -> None:
         x = work.take("residual", len(rows), self.hidden_size)
         self.kernels.gather(self.embedding, rows.tokens, x)
         for index in range(len(self.layers) + 1):
-            if index in aux_layers:
-                self.kernels.gather(x, work.counting[: len(rows)], aux_layers[index])
+            if index in aux_states:
+                self.kernels.gather(x, work.counting[: len(rows)], aux_states[index])
             if index < len(self.layers):
                 self.layers[index].forward(x, rows, caches[index], work)
         self.kernels.norm(x, self.norm, hidden)

@@ -1,12 +1,21 @@
-"""Turns a plan into the index arrays of a step, in one host buffer that mirrors one on the device."""
+"""The input batch on the device: each slot's lasting state, and the index arrays of one step.
 
+The host gathers its writes to both, and they reach the device together before the step.
+"""
+
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.runner.plan import Limits, Plan
-from twostroke.kernels.interface import RUN_COLUMNS, Kernels
+from twostroke.kernels import interface as k
+from twostroke.kernels.interface import FIELDS, RUN_COLUMNS, Kernels, Slots
+from twostroke.kernels.noise import seed_words
 
 
 class Shape(NamedTuple):
@@ -20,7 +29,7 @@ class Shape(NamedTuple):
     depth: int
 
 
-class Staging:
+class StepInputs:
     def __init__(self, kernels: Kernels, limits: Limits) -> None:
         self._kernels = kernels
         self._limits = limits
@@ -87,3 +96,58 @@ class Staging:
         part[: len(values)] = values
         if padded > len(values):
             part[len(values) : padded] = padding
+
+
+NEVER = 2**31 - 1
+COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
+
+
+def slot_width(limits: Limits) -> int:
+    """Positions in a slot: whole pages, with room for steps that were planned before the last token was read."""
+    return -(-(limits.tokens + 3 * (limits.drafts + 1)) // PAGE_TOKENS) * PAGE_TOKENS
+
+
+class SlotTable:
+    def __init__(self, kernels: Kernels, limits: Limits, groups: int) -> None:
+        self._kernels = kernels
+        self._width = slot_width(limits)
+        self._page_width = self._width // PAGE_TOKENS
+        self._count = count = limits.slots + 1  # the last is for padding rows
+        sizes = [count * FIELDS, count * self._width, *[count * self._page_width] * groups]
+        self._arena = kernels.zeros(sum(sizes), dtype=torch.int32)
+        self._tokens_at, self._pages_at = sizes[0], sizes[0] + sizes[1]
+        fields, tokens, *tables = (part.view(count, -1) for part in self._arena.split(sizes))
+        self.by_group = [Slots(fields, tokens, table) for table in tables]
+        self.greedy = [True] * count
+        self._mapped = [[0] * groups for _ in range(count)]
+        self._writes = {limits.slots * FIELDS + k.WRITE_FROM: NEVER}
+
+    def open(self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int, write_from: int) -> None:
+        for group, mapped in enumerate(self._mapped[slot]):
+            self.map_pages(slot, group, 0, [0] * mapped)
+            self._mapped[slot][group] = 0
+        self.write_tokens(slot, 0, tokens)
+        temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
+        self.greedy[slot] = temperature == 0
+        floats = struct.unpack("3i", struct.pack("3f", temperature, sampling.top_p, sampling.min_p))
+        top_k = min(max(sampling.top_k, 0), NEVER)
+        self._write(slot * FIELDS, [length, write_from, *seed_words(sampling.seed, sampling.choice), top_k, *floats])
+
+    def write_tokens(self, slot: int, position: int, tokens: Sequence[int]) -> None:
+        if position + len(tokens) > self._width:
+            raise ValueError(f"{position + len(tokens)} tokens do not fit a slot of {self._width}")
+        self._write(self._tokens_at + slot * self._width + position, tokens)
+
+    def map_pages(self, slot: int, group: int, first: int, pages: Sequence[int]) -> None:
+        if first + len(pages) > self._page_width:
+            raise ValueError(f"{first + len(pages)} pages do not fit a slot of {self._page_width}")
+        self._write(self._pages_at + (group * self._count + slot) * self._page_width + first, pages)
+        self._mapped[slot][group] = max(self._mapped[slot][group], first + len(pages))
+
+    def flush(self) -> None:
+        if self._writes:
+            self._kernels.poke(list(self._writes), list(self._writes.values()), self._arena)
+            self._writes.clear()
+
+    def _write(self, at: int, values: Sequence[int]) -> None:
+        self._writes.update(enumerate(values, at))

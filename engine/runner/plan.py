@@ -1,18 +1,25 @@
-"""What the scheduler asks of the device, and what comes back. No tensors cross this line, but for the hooks.
+"""What the scheduler asks of the device, and what comes back. Only hooks and KV payloads are tensors.
 
-A request lives in a slot. The device keeps the slot's tokens, its page table, its sampling parameters, the hidden
-state of its last computed token, and its *length*: how many of its tokens have KV. The token at index `length` is the
-next input. A step advances the length on the device, so the next step can be planned before this one is read.
+A request lives in a slot. The device keeps the slot's tokens, a page table for each cache group, its states, its
+sampling parameters, and its *length*: how many of its tokens have KV. The token at index `length` is the next input.
+A step advances the length on the device, so the next step can be planned before this one is read.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
+
+from twostroke.cluster.messages import Fingerprint, KVChunk
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.engine.kv_cache.layout import KVLayout
+from twostroke.engine.kv_cache.manager import GroupPages
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from twostroke.kernels.interface import Kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,22 +30,15 @@ class Limits:
     rows: int  # token rows in one step, drafts included
     tokens: int  # prompt and output of one request
     drafts: int  # draft tokens of one request in one step
-    pages: int  # numbered from 1; page 0 takes the writes to positions that have no page
+    pages: int  # in the pool of a cache group with a page for every 16 tokens; `KVLayout` has each group's
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """What a runner loaded, for fingerprints and reports."""
+    """What a runner loaded."""
 
-    model: str  # fingerprint of the weights
-    precision: str  # that the target's weights run at
-    kv_layout: str  # must be equal across a hand-off
-    arithmetic: str  # must be equal for the same text
-    draft_kind: str = "none"  # none, lookup, mtp, ...
-    draft: str = ""  # fingerprint of the draft's weights
-    draft_source: str = ""  # where they came from
-    draft_stored_precision: str = ""
-    draft_precision: str = ""
+    fingerprint: Fingerprint  # all that decides a page's bits, apart from its tokens
+    details: dict[str, str]  # precisions and the draft, for /cluster
 
 
 @dataclass(slots=True)
@@ -85,3 +85,54 @@ class Plan:
 
 # Waits for a step and gives each entry's new tokens: its accepted drafts, then the target's own; none unless sampled.
 PendingStep = Callable[[], list[list[int]]]
+
+
+class Executor(Protocol):
+    """A worker's ranks, as one device. With a single rank it is the `Runner` itself.
+
+    Call it from one thread. Writes and steps take effect in the order of the calls.
+    """
+
+    kernels: Kernels  # of the first rank
+    limits: Limits
+    layout: KVLayout
+    identity: Identity
+    vocab_size: int
+    draft_block: int  # rows that the draft head runs for each request; 0 without a head
+
+    def open(
+        self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int = 0, write_from: int = 0
+    ) -> None:
+        """Give a slot to a request whose first `length` tokens have KV. Map its pages afterwards.
+
+        No KV is written below `write_from`. At length 0 its states are zeros; otherwise restore or unpack them.
+        """
+
+    def map_pages(self, slot: int, group: int, first: int, pages: Sequence[int]) -> None:
+        """Set the slot's page table of one group, from index `first` on."""
+
+    def restore_state(self, slot: int, group: int, page: int) -> None:
+        """Set the slot's state of one group from a snapshot."""
+
+    def write_tokens(self, slot: int, position: int, tokens: Sequence[int]) -> None:
+        """Put drafts from the host into the slot; the first belongs at its length + 1."""
+
+    def read_tokens(self, slot: int, position: int, count: int) -> list[int]:
+        """Read a slot's tokens, such as its drafts. This waits for the device."""
+
+    def propose(self, slots: Sequence[int], depth: int) -> list[float]:
+        """Have the head add draft number `depth` (from 0) to slots that have those before it; give its confidence.
+
+        This waits for the device. Where that costs, use `Plan.drafting`.
+        """
+
+    def step(self, plan: Plan) -> PendingStep: ...
+
+    def pack(self, pages: Sequence[GroupPages], slot: int | None) -> Tensor:
+        """A copy of the pages, then of the states of `slot` if there is one: flat uint8, on the device."""
+
+    def unpack(self, pages: Sequence[GroupPages], slot: int | None, payload: Tensor) -> None:
+        """The reverse of `pack`."""
+
+    def payload_bytes(self, chunk: KVChunk) -> int:
+        """The size of a chunk's payload on this rank. Any thread may call it."""

@@ -1,84 +1,87 @@
-"""Steps on made-up requests, before any real one: they compile the kernels and time the device."""
+"""Dummy steps, before any real request: they warm up the kernels, capture a GPU's graphs, and profile the device."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.pages import PAGE_TOKENS, pages_for
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.engine.runner.plan import Plan, PlanEntry
-from twostroke.engine.runner.runner import Runner
-from twostroke.engine.scheduler import pages_for
+from twostroke.engine.runner.plan import Executor, Plan, PlanEntry
 
 CONTEXT = 128  # tokens that a timed request has behind it
+SHORT_PROMPT = 512  # beyond this a step takes the GPU longer than it takes the host to launch its kernels one by one
 ROUNDS = 3
 ROUND_SECONDS = 0.25  # where counts are not padded, larger ones than fit in this time are extrapolated
 
 
-def warm_up(runner: Runner) -> None:
+def warm_up(executor: Executor) -> None:
     """Run every kind of kernel once."""
-    limits = runner.limits
+    limits = executor.limits
     longest = min(limits.tokens, limits.pages * PAGE_TOKENS)
     drafts = min(limits.drafts, 2, max(longest - 2, 0))
     prompt = max(min(limits.rows, 40, longest - drafts - 1), 1)
     for params in (SamplingParams(), SamplingParams(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01)):
-        _open(runner, 0, 0, prompt + drafts + 1, params)
-        runner.step(Plan([PlanEntry(0, prompt)]))()
-        drafting = [0] if runner.draft and drafts else []
-        runner.step(Plan([PlanEntry(0, 1, drafts)], drafting, drafts if drafting else 0))()
-    runner.import_pages([1], runner.export_parcel([1], None))
+        _open(executor, 0, 0, prompt + drafts + 1, params)
+        executor.step(Plan([PlanEntry(0, prompt)]))()
+        drafting = [0] if executor.draft_block and drafts else []
+        executor.step(Plan([PlanEntry(0, 1, drafts)], drafting, drafts if drafting else 0))()
+    executor.unpack([(0, [1])], None, executor.pack([(0, [1])], None))
 
 
-def time_steps(runner: Runner) -> dict[int, float]:
+def time_steps(executor: Executor) -> dict[int, float]:
     """Rows of a decoding step -> seconds."""
-    limits = runner.limits
-    run_rows = min(limits.drafts + 1, _capacity(runner))
+    limits = executor.limits
+    run_rows = min(limits.drafts + 1, _capacity(executor))
 
     def prepare(rows: int) -> Callable[[], object]:
         requests = min(max(-(-rows // run_rows), rows // 3), limits.slots)
         sizes = [rows // requests + (slot < rows % requests) for slot in range(requests)]
         for slot, size in enumerate(sizes):
-            _open(runner, slot, _context(runner), size)
+            _open(executor, slot, _context(executor), size)
         plan = Plan([PlanEntry(slot, 1, size - 1) for slot, size in enumerate(sizes)])
-        return lambda: runner.step(plan)()
+        return lambda: executor.step(plan)()
 
-    return _fastest(runner, _ladder(runner, min(limits.rows, limits.slots * run_rows)), prepare)
+    return _fastest(executor, _ladder(executor, min(limits.rows, limits.slots * run_rows)), prepare)
 
 
-def time_drafting(runner: Runner, depth: int) -> dict[int, float]:
+def time_drafting(executor: Executor, depth: int) -> dict[int, float]:
     """Requests -> seconds for the head to propose one token each at `depth`."""
 
     def prepare(requests: int) -> Callable[[], object]:
         slots = list(range(requests))
         for slot in slots:
-            _open(runner, slot, _context(runner), 1)
+            _open(executor, slot, _context(executor), 1)
         for earlier in range(depth):
-            runner.propose(slots, earlier)
-        return partial(runner.propose, slots, depth)
+            executor.propose(slots, earlier)
+        return partial(executor.propose, slots, depth)
 
-    most = min(runner.limits.slots, runner.limits.rows, 64 if runner.synchronous else runner.limits.slots)
+    most = min(
+        executor.limits.slots, executor.limits.rows, 64 if executor.kernels.synchronous else executor.limits.slots
+    )
     counts = {min(4**power, most) for power in range(6)}
-    return _fastest(runner, sorted(counts), prepare)
+    return _fastest(executor, sorted(counts), prepare)
 
 
-def pads_rows(runner: Runner) -> bool:
-    return any(runner.kernels.bucket(count) != count for count in range(1, 32))
+def pads_rows(executor: Executor) -> bool:
+    return any(executor.kernels.bucket(count) != count for count in range(1, 32))
 
 
-def _ladder(runner: Runner, most: int) -> list[int]:
-    if pads_rows(runner):
-        return sorted({min(runner.kernels.bucket(count), most) for count in range(1, min(most, 1024) + 1)})
+def _ladder(executor: Executor, most: int) -> list[int]:
+    if pads_rows(executor):
+        return sorted({min(executor.kernels.bucket(count), most) for count in range(1, min(most, 1024) + 1)})
     return [count for count in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128) if count <= most]
 
 
-def _fastest(runner: Runner, counts: Iterable[int], prepare: Callable[[int], Callable[[], object]]) -> dict[int, float]:
+def _fastest(
+    executor: Executor, counts: Iterable[int], prepare: Callable[[int], Callable[[], object]]
+) -> dict[int, float]:
     """The least of a few interleaved timings: other processes, and a first run's compiling, only ever add time."""
     best: dict[int, float] = {}
     repeated = set()
     for _ in range(ROUNDS):
         total = 0.0
         for index, count in enumerate(counts):
-            if index >= 2 and total > ROUND_SECONDS and runner.kernels.device.type == "cpu":
+            if index >= 2 and total > ROUND_SECONDS and executor.kernels.device.type == "cpu":
                 break
             action = prepare(count)
             started = time.perf_counter()
@@ -91,54 +94,58 @@ def _fastest(runner: Runner, counts: Iterable[int], prepare: Callable[[int], Cal
     return {count: best[count] for count in repeated}
 
 
-def _capacity(runner: Runner) -> int:
-    return min(runner.limits.tokens, runner.limits.pages * PAGE_TOKENS)
+def map_first_pages(executor: Executor, slot: int, tokens: int) -> None:
+    """Give a slot the first pages of every pool, for steps that no scheduler plans."""
+    for number, group in enumerate(executor.layout.groups):
+        executor.map_pages(slot, number, 0, range(1, min(pages_for(tokens, group.page_tokens), group.pages) + 1))
 
 
-def _context(runner: Runner) -> int:
-    return max(min(CONTEXT, _capacity(runner) - runner.limits.drafts - 1), 0)
+def _capacity(executor: Executor) -> int:
+    return min(executor.limits.tokens, executor.limits.pages * PAGE_TOKENS)
 
 
-def _open(runner: Runner, slot: int, length: int, rows: int, params: SamplingParams | None = None) -> None:
+def _context(executor: Executor) -> int:
+    return max(min(CONTEXT, _capacity(executor) - executor.limits.drafts - 1), 0)
+
+
+def _open(executor: Executor, slot: int, length: int, rows: int, params: SamplingParams | None = None) -> None:
     """All made-up requests share the first pages; a real request never reads what it has not written."""
-    tokens = [position % runner.model.vocab_size for position in range(length + rows)]
-    runner.open(slot, tokens, params or SamplingParams(), length)
-    runner.map_pages(slot, 0, range(1, min(pages_for(len(tokens)), runner.limits.pages) + 1))
+    tokens = [position % executor.vocab_size for position in range(length + rows)]
+    executor.open(slot, tokens, params or SamplingParams(), length)
+    map_first_pages(executor, slot, len(tokens))
 
 
-SHORT_PROMPT = 512  # beyond this a step takes the GPU longer than it takes the host to launch its kernels one by one
-
-
-def common_steps(runner: Runner, draft_lengths: Iterable[int]) -> Iterator[Plan]:
+def common_steps(executor: Executor, draft_lengths: Iterable[int]) -> Iterator[Plan]:
     """Decoding at each size of batch, and short prompts: the steps that are worth a graph from the start."""
-    limits = runner.limits
+    limits = executor.limits
     for length in sorted({0, *draft_lengths}, reverse=True):
         if length < limits.tokens:
-            for requests in _sizes(runner, min(limits.slots, limits.rows // (length + 1))):
-                drafting = range(requests if runner.draft and length else 0)
+            for requests in _sizes(executor, min(limits.slots, limits.rows // (length + 1))):
+                drafting = range(requests if executor.draft_block and length else 0)
                 yield Plan(
                     [PlanEntry(slot, 1, length) for slot in range(requests)], drafting, length if drafting else 0
                 )
-    for rows in _sizes(runner, min(limits.rows, limits.tokens, SHORT_PROMPT)):
+    for rows in _sizes(executor, min(limits.rows, limits.tokens, SHORT_PROMPT)):
         yield Plan([PlanEntry(0, rows)])
 
 
-def other_steps(runner: Runner) -> Iterator[Plan]:
+def other_steps(executor: Executor) -> Iterator[Plan]:
     """Prompts, few and many, with logits for every row: they reach the remaining kernels and the largest buffers."""
-    limits = runner.limits
+    limits = executor.limits
     longest = min(limits.rows, limits.tokens)
     for rows in sorted({min(2**power, longest) for power in range(longest.bit_length() + 1)}):
         for requests in {1, min(limits.slots, limits.rows // rows)}:
             yield Plan([PlanEntry(slot, rows, scored=rows - 1) for slot in range(requests)])
 
 
-def rehearse(runner: Runner, plans: Iterable[Plan]) -> None:
+def run_dummy_steps(executor: Executor, plans: Iterable[Plan]) -> None:
+    """Their slots have no pages, so all their KV goes to page 0, which nobody reads."""
     for plan in plans:
         for entry in plan.entries:
-            runner.open(entry.slot, [0] * entry.known, SamplingParams())
-        runner.step(plan)()
+            executor.open(entry.slot, [0] * entry.known, SamplingParams())
+        executor.step(plan)()
 
 
-def _sizes(runner: Runner, most: int) -> list[int]:
+def _sizes(executor: Executor, most: int) -> list[int]:
     """Largest first, so that the temporaries of later graphs fit in those of earlier ones."""
-    return sorted({min(runner.kernels.bucket(count), most) for count in range(1, most + 1)}, reverse=True)
+    return sorted({min(executor.kernels.bucket(count), most) for count in range(1, most + 1)}, reverse=True)

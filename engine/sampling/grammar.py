@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING
 
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+from twostroke.text.tokenizer import load_tokenizer
 
 
 class GrammarError(Exception):
@@ -20,7 +19,7 @@ class GrammarError(Exception):
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
 
@@ -46,7 +45,7 @@ class Grammar:
             masks.append(mask)
         return masks
 
-    def _mask(self, matcher: "LLMatcher") -> NDArray[np.bool_]:
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
@@ -74,19 +73,13 @@ class GrammarCompiler:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, source: str, output: list[int]) -> Grammar:
-        from llguidance import LLMatcher
-
         tokenizer = self._load_tokenizer()
         grammar = Grammar(LLMatcher(tokenizer, source, log_level=0), self._vocab_size)
         grammar.advance(output)
         grammar.allowed(())  # the first mask is the slow one: it builds the lexer's states
         return grammar
 
-    def _load_tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        from twostroke.text.tokenizer import load_tokenizer
-
+    def _load_tokenizer(self) -> LLTokenizer:
         with self._tokenizer_lock:
             if self._tokenizer is None:
                 try:

@@ -1,23 +1,19 @@
-"""Penalties, biases, masks and logprobs: the work between a step's logits and its sampling.
+"""Penalties, biases and masks: the work between a step's logits and its sampling.
 
-Each row is shaped from the slot's tokens up to its own position, drafts included, so the result is the same with drafts
-on and off, and a replay has no state to rebuild but the grammar's. Only a grammar makes the host wait for the device.
+Each row is processed from the slot's tokens up to its own position, drafts included, so the result is the same with
+drafts on and off, and a replay has no state to rebuild but the grammar's. Only a grammar waits for the device.
 """
-
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
-from twostroke.engine.runner.plan import Logits, PlanEntry
-from twostroke.engine.sampling.grammar import Grammar, GrammarError
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.engine.sampling.grammar import Grammar
 
 LARGEST = 1e30  # penalised logits stay within this, so that an extreme penalty can't make a NaN
 
 
-def needs_shaper(params: SamplingParams) -> bool:
+def needs_processor(params: SamplingParams) -> bool:
     return bool(
         params.presence_penalty
         or params.frequency_penalty
@@ -42,8 +38,8 @@ class LogitsProcessor:
         self._bias = torch.tensor(list(bias.values()), dtype=torch.float32).to(device, non_blocking=True)
         self._stops = torch.tensor(sorted(set(params.stop_token_ids)), dtype=torch.int64).to(device, non_blocking=True)
 
-    def shape(self, values: Tensor, positions: Tensor, tokens: Tensor) -> int:
-        """Gives the number of rows that could be shaped: a grammar ends at the first draft that it forbids.
+    def process(self, values: Tensor, positions: Tensor, tokens: Tensor) -> int:
+        """Gives the number of rows that could be processed: a grammar ends at the first draft that it forbids.
 
         values:    [rows, vocabulary]  changed in place
         positions: [rows, 1]           of each row's input token
@@ -90,64 +86,3 @@ class LogitsProcessor:
                     mask = without_stops
             values[row].masked_fill_(torch.from_numpy(~mask).to(values.device), -torch.inf)
         return len(masks)
-
-
-class Scores:
-    """Logprobs of some rows, on their way to the host: read them only once the step has been read."""
-
-    def __init__(self, values: Tensor, alternatives: int) -> None:
-        self._all: Tensor | None = torch.log_softmax(values, dim=1)
-        self._alternatives = min(alternatives, values.shape[1])
-        self._parts: list[Tensor] = []
-
-    def pick(self, tokens: Tensor) -> None:
-        assert self._all is not None
-        own = self._all.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
-        top, ids = self._all.topk(self._alternatives, dim=1)
-        self._parts = [part.to("cpu", non_blocking=True) for part in (own, ids, top)]
-        self._all = None
-
-    def read(self) -> list[TokenLogprobs]:
-        rows = zip(*(part.tolist() for part in self._parts), strict=True)
-        return [TokenLogprobs(own, tuple(zip(ids, top, strict=True))) for own, ids, top in rows]
-
-
-@dataclass(slots=True)
-class Shaped:
-    """One entry's part in a step's hooks, and what they found."""
-
-    shaper: LogitsProcessor
-    entry: PlanEntry
-    first_row: int  # within the step's logits
-    reach: int  # the slot's tokens up to here cover every row's input
-    rows: int = 0  # that were shaped
-    error: str | None = None
-    scores: Scores | None = None
-    prompt_scores: Scores | None = None
-
-
-def before_sampling(parts: Sequence[Shaped], logits: Logits) -> None:
-    for part in parts:
-        entry, params = part.entry, part.shaper.params
-        tokens = logits.tokens[entry.slot]
-        scored = slice(part.first_row, part.first_row + entry.scored)
-        if entry.scored:
-            part.prompt_scores = Scores(logits.values[scored], params.prompt_logprobs or 0)
-            part.prompt_scores.pick(tokens[logits.positions[scored].long() + 1])
-        if not entry.sample:
-            continue
-        sampled = slice(scored.stop, part.first_row + entry.logit_rows)
-        values = logits.values[sampled]
-        if params.logprobs is not None:
-            part.scores = Scores(values, params.logprobs)
-        try:
-            part.rows = part.shaper.shape(values, logits.positions[sampled].unsqueeze(1), tokens[: part.reach])
-        except GrammarError as error:
-            part.error = str(error)
-
-
-def after_sampling(parts: Sequence[Shaped], logits: Logits) -> None:
-    for part in parts:
-        if part.scores:
-            end = part.first_row + part.entry.logit_rows
-            part.scores.pick(logits.chosen[part.first_row + part.entry.scored : end])

@@ -9,9 +9,7 @@ from typing import Protocol
 
 from twostroke.cluster import messages as m
 from twostroke.cluster.settings import Settings
-from twostroke.router.core.admission import MOST_CRASHES, WaitingRoom
-from twostroke.router.core.audit import Audit
-from twostroke.router.core.journal import JournalEntry, Stage
+from twostroke.router.core.journal import MOST_CRASHES, Audit, JournalEntry, Stage, WaitingQueue
 from twostroke.router.core.membership import Member, Membership
 from twostroke.router.core.metrics import Metrics
 from twostroke.router.core.placement import Placement
@@ -35,8 +33,8 @@ class Coordinator:
     def __init__(self, settings: Settings, fingerprint: m.Fingerprint, metrics: Metrics, outside: Outside) -> None:
         self.membership = Membership(fingerprint, settings.heartbeat_timeout)
         self.journal: dict[str, JournalEntry] = {}
-        self._room = WaitingRoom()
-        self.queued = self._room.queued
+        self._queue = WaitingQueue()
+        self.queued = self._queue.queued
         self._placement = Placement(settings.local_prefill_tokens)
         self._audit = Audit(self.journal)
         self._worker_wait = settings.worker_wait
@@ -91,7 +89,7 @@ class Coordinator:
         self._admit_waiting(now)
         self._see_off_leavers(now)
         if role := self.missing_role:
-            for entry in self._room.oldest_first():
+            for entry in self._queue.oldest_first():
                 if now - entry.waiting_since >= self._worker_wait:
                     self._fail(entry, 503, "no_worker", f"no {role} worker became ready within {self._worker_wait:g} s")
         self._audit.serial += 1
@@ -120,9 +118,9 @@ class Coordinator:
         if not isinstance(message, m.Join):
             if isinstance(message, m.Inventory | m.Leaving):
                 self._outside.send(sender, m.Rejoin() if isinstance(message, m.Inventory) else m.Dismissed())
-        elif join_check := self.membership.join_check(message):
-            log.error("refused %s: %s", sender, join_check)
-            self._outside.send(sender, m.Refused(join_check))
+        elif reason := self.membership.join_check(message):
+            log.error("refused %s: %s", sender, reason)
+            self._outside.send(sender, m.Refused(reason))
         else:
             member = Member(sender, message, heard_at=now, answered=self._audit.serial)
             self.membership.add(member)
@@ -195,7 +193,7 @@ class Coordinator:
         entry.crashes = entry.losses = 0
         self._audit.doubted.pop(entry, None)
         self._metrics.text(entry, text, now)
-        if self._room.acquit(entry):
+        if self._queue.acquit(entry):
             self._admit_waiting(now)
         if text.finish is not None:
             self.close(entry.id)
@@ -216,22 +214,24 @@ class Coordinator:
             self._enqueue(entry, now)
 
     def _enqueue(self, entry: JournalEntry, now: float) -> None:
-        self._room.enter(entry, now)
+        self._queue.enter(entry, now)
         self._admit(entry)
 
     def _admit_waiting(self, now: float) -> None:
         if not self.missing_role:
-            for entry in self._room.oldest_first():
+            for entry in self._queue.oldest_first():
                 entry.waiting_since = now
                 self._admit(entry)
 
     def _admit(self, entry: JournalEntry) -> None:
         decoders, detokenizers = self.membership.ready("decode"), self.membership.ready("detokenizer")
-        if not decoders or not detokenizers or not self._room.let_through(entry):
+        if not decoders or not detokenizers or not self._queue.let_through(entry):
             return
         entry.stage, entry.replayed, entry.serial = Stage.ADMITTED, len(entry.output), self._audit.serial
-        entry.local = not self.membership.ready("prefill")
-        entry.decode = self._placement.choose_decode(entry, decoders)
+        # Only the first choice of a prompt goes through a prefill worker. The others share its pages.
+        beside = self._placement.join_choices(entry, decoders)
+        entry.local = beside is not None or not self.membership.ready("prefill")
+        entry.decode = beside or self._placement.choose_decode(entry, decoders)
         entry.detokenizer = self._placement.choose_detokenizer(detokenizers)
         for member in entry.members:
             member.requests.add(entry.id)
@@ -252,7 +252,7 @@ class Coordinator:
         self._release_prefill(entry)
         entry.decode = entry.detokenizer = None
         self._audit.doubted.pop(entry, None)
-        self._room.leave(entry)
+        self._queue.leave(entry)
 
     def _release_prefill(self, entry: JournalEntry) -> None:
         if entry.prefill is not None:
@@ -288,5 +288,15 @@ class Coordinator:
 
 def _job(entry: JournalEntry) -> m.Job:
     assert entry.detokenizer is not None
-    request, address = entry.request, entry.detokenizer.join.addresses[0]
-    return m.Job(entry.id, entry.attempt, request.prompt, list(entry.output), request.params, entry.arrived_at, address)
+    request = entry.request
+    return m.Job(
+        entry.id,
+        request.prompt,
+        request.params,
+        output=list(entry.output),
+        attempt=entry.attempt,
+        arrival=entry.arrived_at,
+        detokenizer=entry.detokenizer.join.addresses[0],
+        cache_salt=request.cache_salt,
+        parent=request.parent,
+    )

@@ -31,8 +31,8 @@ class Dispatcher:
         self._settings = settings
         self._context_length = checkpoint.max_model_len(settings.max_model_len)
         self._metrics = Metrics(model_name or settings.model_name, settings.synthetic)
-        required = text_fingerprint(checkpoint).required | {"acceptance": settings.acceptance}
-        self._coordinator = Coordinator(settings, Fingerprint(required), self._metrics, self)
+        fingerprint = Fingerprint(text_fingerprint(checkpoint).required, serving={"acceptance": settings.acceptance})
+        self._coordinator = Coordinator(settings, fingerprint, self._metrics, self)
         self._streams: dict[str, Stream] = {}  # by unfinished request
         self._beat = beat_seconds(settings)
         self._max_length: int | None = None

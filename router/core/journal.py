@@ -1,8 +1,11 @@
-"""What the router remembers of each open request: enough to start it again anywhere."""
+"""What the router remembers of each open request: enough to start it again anywhere, and to tell when it must."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from twostroke.cluster.messages import Cancel, Held, Inventory
+from twostroke.cluster.pages import PageHashes
 from twostroke.router.core.membership import Member
 from twostroke.router.core.stream import SequenceRequest
 
@@ -21,7 +24,7 @@ class JournalEntry:
     arrived_at: float
     output: list[int] = field(default_factory=list)
     characters_sent: int = 0
-    page_hashes: list[int] = field(default_factory=list)  # of the prompt and output, as far as last needed
+    page_hashes: dict[bytes, PageHashes] = field(default_factory=dict)  # by seed, as far as last needed
 
     # The present attempt
     attempt: int = 0
@@ -55,3 +58,86 @@ class JournalEntry:
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.output)
+
+
+MOST_CRASHES = 3
+
+
+class WaitingQueue:
+    """The entries that wait for a worker, and whose turn it is."""
+
+    def __init__(self) -> None:
+        self.queued: set[JournalEntry] = set()  # without pages so far, here or in a decode worker's queue
+        self._waiting: set[JournalEntry] = set()
+        self._suspects: set[JournalEntry] = set()  # placed, and in a crash since their last token
+
+    def enter(self, entry: JournalEntry, now: float) -> None:
+        entry.stage, entry.waiting_since = Stage.WAITING, now
+        self._waiting.add(entry)
+        self.queued.add(entry)
+
+    def oldest_first(self) -> list[JournalEntry]:
+        return sorted(self._waiting, key=lambda entry: entry.arrived_at)
+
+    def let_through(self, entry: JournalEntry) -> bool:
+        """False if it must wait: a last chance is taken apart from other suspects, so only the guilty one fails."""
+        if entry.crashes:
+            if self._suspects and MOST_CRASHES - 1 in (entry.crashes, next(iter(self._suspects)).crashes):
+                return False
+            self._suspects.add(entry)
+        self._waiting.remove(entry)
+        return True
+
+    def acquit(self, entry: JournalEntry) -> bool:
+        """It made progress. True if it was a suspect, which others may have been waiting for."""
+        suspected = entry in self._suspects
+        self._suspects.discard(entry)
+        return suspected
+
+    def leave(self, entry: JournalEntry) -> None:
+        for group in (self.queued, self._waiting, self._suspects):
+            group.discard(entry)
+
+
+GRACE_PINGS = 2  # a message that is merely on its way explains a difference for this long
+
+
+class Audit:
+    """Finds lost messages, by comparing what members hold with the journal.
+
+    It counts pings, not seconds: a member in a long step answers late, and so is never blamed.
+    """
+
+    def __init__(self, journal: Mapping[str, JournalEntry]) -> None:
+        self.serial = 0  # of the latest ping
+        self.doubted: dict[JournalEntry, int] = {}  # since which ping; any progress ends the doubt
+        self._journal = journal
+
+    def compare(self, member: Member, inventory: Inventory) -> list[Cancel]:
+        """Note the attempts that look stuck, and return cancellations for those that nobody wants."""
+        member.answered = max(member.answered, inventory.serial)
+        wanted: dict[str, Held] = {}
+        unwanted = []
+        for held in inventory.held:
+            if held.request in member.requests and self._journal[held.request].attempt == held.attempt:
+                wanted[held.request] = held
+            else:
+                unwanted.append(Cancel(held.request, held.attempt))
+        for request in member.requests:
+            entry = self._journal[request]
+            if entry.serial < inventory.serial and _differs(entry, wanted.get(request)):
+                self.doubted.setdefault(entry, self.serial)
+        return unwanted
+
+    def lost(self) -> list[JournalEntry]:
+        return [
+            entry
+            for entry, since in self.doubted.items()
+            if all(member.answered >= since + GRACE_PINGS for member in entry.members)
+        ]
+
+
+def _differs(entry: JournalEntry, held: Held | None) -> bool:
+    if held is None:
+        return True
+    return held.position > len(entry.output) or (held.reserved and entry.stage is not Stage.PREFILLING)

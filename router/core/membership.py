@@ -44,8 +44,9 @@ class Membership:
             return f"its protocol is {join.protocol}, but the router's is {PROTOCOL}"
         if not join.addresses:
             return "it has no address"
+        own = join.fingerprint
         for name, other in self._fingerprints():
-            if differences := _differences(join.fingerprint.required, other.required, name):
+            if differences := _differences(own.required | own.serving, other.required | other.serving, name):
                 return differences
         return None
 

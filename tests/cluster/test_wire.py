@@ -14,7 +14,7 @@ from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
 from twostroke.cluster.settings import Settings
 
 PARAMS = SamplingParams(seed=2**63 - 1, temperature=0.1 + 0.2, logit_bias=((5, -100.0),), stop_token_ids=(2,))
-JOB = m.Job("r", 1, [1, 2], [3], PARAMS, 12.5, "tcp://127.0.0.1:1")
+JOB = m.Job("r", [1, 2], PARAMS, [3], 1, 12.5, "tcp://127.0.0.1:1", "salt", "parent")
 SCORES = [TokenLogprobs(float("-inf"), ((4, -0.25),))]
 EXAMPLES = [
     m.Ping(3, ("a",)),
@@ -25,7 +25,7 @@ EXAMPLES = [
     m.Admit(JOB, local=True),
     m.PrefillHere("r", 1),
     m.Prefill(JOB, 16, ("a", "b")),
-    m.Pages("link", "a", 0, "r", 1, 0, 2, 64, 7),
+    m.Announcement("link", "a", 0, 64, m.KVChunk("r", 1, 0, 30, (m.Segment(0, 0, 32),), 7)),
     m.Rendezvous("link", "key", b"\x00\xff"),
     m.Open("r", 1, [1], [3], 4, m.TextOptions(("天気", "\0")), PARAMS),
     m.Output("r", 1, 0, [5], "stop", 3, 1, SCORES, SCORES, 16),

@@ -1,6 +1,6 @@
 from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.detokenizer.worker import DetokenizerWork
+from twostroke.detokenizer.worker import DetokenizerWorker
 from twostroke.text.detokenizer import TokenBytes
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -13,7 +13,7 @@ def test_state_lifetime(byte_level):
             if message.request == "long":
                 pieces.append(message.text)
 
-    work, options, params = DetokenizerWork(vocabulary, Outbox()), TextOptions(), SamplingParams()
+    work, options, params = DetokenizerWorker(vocabulary, Outbox()), TextOptions(), SamplingParams()
     by_bytes = {vocabulary[token]: token for token in range(load_tokenizer(byte_level).get_vocab_size())}
     long = [by_bytes[bytes([byte])] for byte in ("天気🦜" * 100).encode()]
     work.handle(Open("long", 0, [], [], 0, options, params))

@@ -14,7 +14,7 @@ from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.decode.build import build_decode_engine
+from twostroke.decode.engine import make_decode_engine
 from twostroke.distill import pipeline, trainer
 from twostroke.distill.batches import TargetAnswer, collate
 from twostroke.distill.heads.recall import matches
@@ -28,7 +28,7 @@ from twostroke.engine.offline import generate
 def engine_acceptance_length(model, head, answers, length):
     """Decode the answers again with the head as a draft; the text must not change."""
     settings = Settings(model=model, draft=str(head), draft_length=str(length), device="cpu", threads=1)
-    engine = build_decode_engine(replace(settings, max_model_len=1024, max_running=32))
+    engine = make_decode_engine(replace(settings, max_model_len=1024, max_running=32))
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
     params = [SamplingParams(max_tokens=answer.anchors + 1) for answer in answers]
     for index, output in generate(engine, prompts, params):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.engines import one, prompt, run
+from tests.support.engines import Pair, one, prompt, run
+from twostroke.cluster.messages import Job, PrefillHere
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.engine.events import Handoff
 from twostroke.engine.offline import generate
 
 GREEDY = SamplingParams(max_tokens=40)
@@ -85,21 +85,16 @@ def test_a_request_can_fix_its_own_length(engines, expected, length):
 
 
 def test_a_reservation_can_be_finished_here_after_part_of_a_transfer(engines, expected):
-    decode, prefill = engines("head", 3), engines("head", 3, step_tokens=40)
-    decode.reserve(0, *REQUESTS[5])
-    assert decode.step()[0].held_tokens == 0
-    prefill.add(0, *REQUESTS[5], handoff_from=0)
-    [piece] = prefill.step()
-    assert not decode.receive(0, 1, piece.page_count, piece.payload)
-    assert not decode.receive(0, 0, piece.page_count, piece.payload[1:])
-    assert decode.receive(0, 0, piece.page_count, piece.payload)
-    decode.prefill_here(0)
-    assert not decode.receive(0, 2, piece.page_count, piece.payload)
-    tokens = []
-    while not decode.idle:
-        tokens += [token for event in decode.step() for token in event.tokens]
-    assert tokens == expected[5]
-    assert decode.counters.prompt_tokens_computed == 90 - 32 + 1
+    pair = Pair(engines("head", 3), engines("head", 3, step_tokens=40))
+    pair.open(Job("r", *REQUESTS[5]))
+    pair.route()
+    pair.step()
+    pair.deliver()
+    pair.decode.step()
+    pair.prefill.engine.cancel("r")
+    pair.decode.handle(PrefillHere("r", 0))
+    assert pair.finish()[0].tokens == expected[5]
+    assert pair.decode.engine.counters.prompt_tokens_computed == 90 - 32
 
 
 def test_a_first_token_that_stops_hands_nothing_on(engines, expected):
@@ -145,11 +140,14 @@ def test_long_prompts_work_with_drafts(engines, length):
 
 def kv_of(engine, tokens):
     """Every layer's pages, the draft's among them, then the hidden state. The prompt must fill its pages."""
-    engine.add("kv", tokens, GREEDY, handoff_from=0)
-    pieces = []
+    request = engine.add(Job("kv", tokens, GREEDY), prefill_only=True)
     while not engine.idle:
-        pieces += [event.payload for event in engine.step() if isinstance(event, Handoff)]
-    return torch.cat(pieces)
+        engine.step()
+    pages = list(engine.cache.pages_of(request.kv, engine.cache.segments(request.kv, 0, len(tokens))))
+    assert [len(own) for _, own in pages] == [len(tokens) // 16] * 2
+    payload = engine.executor.pack(pages, request.slot)
+    engine.cancel("kv")
+    return payload
 
 
 @pytest.mark.parametrize("chunk", [16, 7])
@@ -179,7 +177,7 @@ def test_pages_cached_while_decoding_hold_what_a_prefill_would(engines, draft, l
 def test_equal_prompts_that_arrive_together_are_computed_once(engines):
     engine = engines()
     run(engine, [(prompt(70), replace(GREEDY, choice=choice)) for choice in range(4)])
-    assert engine.counters.prompt_tokens_computed == 70 + 3 * 7
+    assert engine.counters.prompt_tokens_computed == 70 + 3 * 6
 
 
 def test_bad_requests_fail_alone(engines, expected):

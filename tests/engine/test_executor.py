@@ -1,5 +1,3 @@
-import inspect
-
 import psutil
 import pytest
 import torch
@@ -9,6 +7,7 @@ from tests.support.runners import (
     admit,
     draft_logits,
     generate,
+    in_every_group,
     logits_of,
     open_runner,
     oracle_greedy,
@@ -19,12 +18,9 @@ from tests.support.runners import (
 from tests.support.tiny_drafts import write_dspark
 from twostroke.cluster.errors import UserError
 from twostroke.engine.distributed.shards import head_shard
-from twostroke.engine.executor.executor import LOCAL_METHODS, Leader
 from twostroke.engine.runner.plan import Plan, PlanEntry
-from twostroke.engine.runner.runner import Runner
 
 TOKENS = some_tokens(50)
-PARTS_OF_EXPORT = ("export_pages", "export_hidden")  # only `export_parcel` calls them
 
 
 @pytest.fixture(scope="module", params=["llama", "deepseek_v3"])
@@ -36,7 +32,7 @@ def pair(request, family, tmp_path_factory):
     sharded = open_runner(folder, draft, tp=3)
     yield sharded, open_runner(folder, draft), oracle
     sharded.close()
-    assert not any(psutil.pid_exists(pid) for pid in sharded.crew.pids)
+    assert not any(psutil.pid_exists(pid) for pid in sharded.processes.pids)
 
 
 def test_logits_match_transformers_and_do_not_depend_on_the_batch(pair):
@@ -56,10 +52,9 @@ def test_the_sharded_draft_gives_the_whole_one_s_logits_after_a_copy_of_its_page
     for runner in pair[:2]:
         admit(runner, 0, TOKENS)
         ((first,),) = runner.step(Plan([PlanEntry(0, len(TOKENS))]))()
-        payload = runner.export_parcel(pages_of(0)[:4], 0)
+        payload = runner.pack(in_every_group(runner, pages_of(0)[:4]), 0)
         admit(runner, 2, [*TOKENS, first], length=len(TOKENS))
-        runner.import_pages(pages_of(2)[:4], payload)
-        runner.import_hidden(2, payload)
+        runner.unpack(in_every_group(runner, pages_of(2)[:4]), 2, payload)
         found.append(torch.cat([draft_logits(runner, [2], depth)[0] for depth in range(3)]))
     assert_close(*found, atol=3e-4, rtol=0)
 
@@ -79,9 +74,9 @@ def test_every_rank_goes_on_from_the_token_that_a_hook_forced(pair):
 
 def test_a_rank_holds_only_its_share(pair):
     sharded, whole, _ = pair
-    assert sharded.model.layers[0].mlp.gate_up.outputs == 35 < whole.model.layers[0].mlp.gate_up.outputs
-    assert sharded.model.layers[0].attention.heads.queries < whole.model.layers[0].attention.heads.queries
-    assert sharded.identity.kv_layout != whole.identity.kv_layout
+    assert sharded.runner.model.layers[0].mlp.gate_up.outputs == 35 < whole.model.layers[0].mlp.gate_up.outputs
+    assert sharded.runner.model.layers[0].attention.heads.queries < whole.model.layers[0].attention.heads.queries
+    assert sharded.identity.fingerprint.required["KV layout"] != whole.identity.fingerprint.required["KV layout"]
 
 
 @pytest.mark.parametrize(("queries", "kv"), [(9, 3), (32, 8), (6, 1), (4, 4), (10, 2)])
@@ -97,9 +92,3 @@ def test_every_query_head_is_on_one_rank_with_its_kv_head(queries, kv):
 def test_too_many_ranks_are_refused_before_any_starts(tiny_model):
     with pytest.raises(UserError, match="--tp 5 is too many ranks: the model has only 4 attention heads"):
         open_runner(tiny_model, tp=5)
-
-
-def test_every_method_of_a_runner_is_repeated_on_the_ranks_or_needs_no_repeating():
-    for name, method in inspect.getmembers(Runner, inspect.isfunction):
-        if not name.startswith("_") and name not in (*LOCAL_METHODS, *PARTS_OF_EXPORT):
-            assert len(inspect.signature(getattr(Leader, name)).parameters) == len(inspect.signature(method).parameters)

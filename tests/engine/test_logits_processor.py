@@ -10,6 +10,7 @@ import torch
 from llguidance import LLMatcher
 
 from tests.support.engines import one, prompt, run
+from twostroke.cluster.messages import Job
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -95,10 +96,10 @@ def test_drafts_change_nothing(engines, plain, draft, length, overlap, remote):
 def test_a_replay_goes_on_as_the_first_attempt_would_have(engines, plain):
     engine = engines("head", 4)
     for params, answer in zip(SHAPED + CONSTRAINED, plain, strict=True):
-        engine.add(0, PROMPT, params, answer.tokens[:7])
+        engine.add(Job("replay", PROMPT, params, answer.tokens[:7]))
         outputs = []
-        while engine.keys():
-            outputs += engine.step()
+        while engine.requests:
+            outputs += [output for _, output in engine.step()]
         assert outputs[0].position == 7
         assert [token for output in outputs for token in output.tokens] == answer.tokens[7:]
         assert [entry for output in outputs for entry in output.logprobs] == answer.logprobs[7:]

@@ -4,21 +4,20 @@ import random
 
 import pytest
 
-from tests.support.engines import Answer, run
-from tests.support.fake_runner import VOCABULARY, FakeRunner, expected_output
+from tests.support.engines import Pair, run
+from tests.support.fake_runner import MODELS, VOCABULARY, FakeRunner, expected_output
 from twostroke.cluster.draft_schedule import parse_draft_length
+from twostroke.cluster.messages import Job, PrefillHere, Reserved
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
 from twostroke.decode.speculation.planner import Planner, StepwisePlanner
 from twostroke.engine.engine import Engine
-from twostroke.engine.events import Handoff, Output, Preempted, Reserved
-from twostroke.engine.kv_cache.pool import PagePool
 from twostroke.golden.lookup import Golden
 
 
-def random_engine(rng):
-    runner = FakeRunner(slots=rng.choice([1, 3, 8]), rows=rng.choice([5, 16, 48]), pages=rng.choice([6, 9, 30]))
+def random_engine(rng, model):
+    runner = FakeRunner(rng.choice([1, 3, 8]), rng.choice([5, 16, 48]), pages=rng.choice([6, 9, 30]), model=model)
     costs = Costs(CostCurve({1: 1.0, 48: 2.0}), CostCurve({1: 0.02, 8: 0.03}), CostCurve({1: 0.02, 8: 0.03}))
     policy = rng.choice(
         [
@@ -39,82 +38,56 @@ def random_request(rng, histories, limit):
     return prompt[: limit - 1] or [1], SamplingParams(rng.randint(1, 70), seed=rng.randrange(2), stop_token_ids=stops)
 
 
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("seed", range(150))
-def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed):
+def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed, model):
     rng = random.Random(seed)
-    decode, prefill = random_engine(rng), Engine(FakeRunner(rows=20, pages=30))
-    histories, requests, answers, attempts, cancelled, link = [[3] * 40], [], [], [], set(), []
+    decode = random_engine(rng, model)
+    prefill = Engine(FakeRunner(rows=20, pages=rng.choice([14, 30]), model=model))
+    pair = Pair(decode, prefill, capacity=rng.choice([1, 2000, 10**6]))
+    histories, jobs, cancelled = [[3] * 40], [], set()
+    hand_off, preempted = pair.on_reserved, pair.on_dropped
 
-    def admit(index):
-        attempts[index] += 1
-        enter = decode.reserve if rng.random() < 0.5 else decode.add
-        enter((index, attempts[index]), *requests[index], answers[index].tokens, arrival=index)
+    def on_reserved(job, held_tokens):
+        if rng.random() < 0.2:
+            pair.decode.handle(PrefillHere(job.request, job.attempt))
+        else:
+            hand_off(job, held_tokens)
 
-    def abandon(index):
-        for engine in (decode, prefill):
-            engine.cancel((index, attempts[index]))
+    def on_dropped(job, reason):
+        assert job.arrival > min(other.arrival for other in pair.jobs.values())
+        preempted(job, reason)
 
-    def handle(event):
-        index, attempt = event.key
-        if attempt != attempts[index]:
-            return
-        assert index not in cancelled
-        match event:
-            case Output():
-                answers[index].take(event)
-                if event.finish:
-                    abandon(index)
-                    histories.append(requests[index][0] + answers[index].tokens)
-            case Reserved() if rng.random() < 0.2:
-                decode.prefill_here(event.key)
-            case Reserved():
-                prefill.add(event.key, *requests[index], answers[index].tokens, handoff_from=event.held_tokens)
-            case Handoff():
-                link.append(event)
-            case Preempted():
-                assert index != min(unfinished())
-                abandon(index)
-                admit(index)
-            case _:
-                pytest.fail(str(event))
+    pair.local, pair.on_reserved, pair.on_dropped = lambda job: rng.random() < 0.5, on_reserved, on_dropped
+    while len(jobs) < 14 or pair.jobs:
+        if len(jobs) < 14 and rng.random() < 0.4:
+            histories += [job.prompt + pair.answers[job.request].tokens for job in jobs if job.request not in pair.jobs]
+            (prompt, params), choices = random_request(rng, histories, decode.max_length), rng.choice([1, 1, 3])
+            parent = f"of {len(jobs)}" if choices > 1 else ""
+            for _ in range(choices):
+                jobs.append(Job(str(len(jobs)), prompt, params, arrival=len(jobs), parent=parent))
+                pair.open(jobs[-1])
+        if pair.jobs and rng.random() < 0.03:
+            request = rng.choice(list(pair.jobs))
+            pair.restart(request) if rng.random() < 0.6 else cancelled.add(pair.cancel(request).request)
+        assert pair.busy or not pair.jobs, "stuck"
+        pair.step()
+        while pair.prefill.connector.saved and rng.random() < 0.7:
+            pair.deliver()
 
-    def unfinished():
-        return [index for index, answer in enumerate(answers) if not answer.finish and index not in cancelled]
-
-    while len(requests) < 14 or unfinished():
-        if len(requests) < 14 and rng.random() < 0.4:
-            requests.append(random_request(rng, histories, decode.max_length))
-            answers.append(Answer())
-            attempts.append(0)
-            admit(len(requests) - 1)
-        if unfinished() and rng.random() < 0.03:
-            abandon(index := rng.choice(unfinished()))
-            admit(index) if rng.random() < 0.6 else cancelled.add(index)
-        assert not (unfinished() and decode.idle and prefill.idle and not link), "stuck"
-        for engine in (decode, prefill):
-            if not engine.idle:
-                for event in engine.step():
-                    handle(event)
-        while link and rng.random() < 0.7:
-            piece = link.pop(0)
-            expects = piece.key in decode.keys()  # noqa: SIM118
-            taken = decode.receive(piece.key, piece.first_page, piece.page_count, piece.payload, piece.first_token)
-            assert taken == expects
-
-    for index, (request, answer) in enumerate(zip(requests, answers, strict=True)):
-        expected = expected_output(*request, decode.max_length)
-        assert answer.tokens == (expected[: len(answer.tokens)] if index in cancelled else expected)
+    for job, answer in zip(jobs, pair.finish(), strict=True):
+        expected = expected_output(job.prompt, job.params, decode.max_length)
+        assert answer.tokens == (expected[: len(answer.tokens)] if job.request in cancelled else expected)
     for engine in (decode, prefill):
-        engine.step()
-        assert engine.idle and engine.gauges().pages_used == engine.gauges().running == engine.gauges().waiting == 0
+        assert engine.idle and engine.gauges().running == engine.gauges().waiting == 0
 
 
 def test_a_long_prompt_blocks_no_short_one_and_is_not_starved_by_them():
     engine = Engine(FakeRunner(tokens=400, pages=60))
-    engine.add("long", [1] * 300, SamplingParams(1))
+    engine.add(Job("long", [1] * 300, SamplingParams(1)))
     for step in range(300 // 12):
-        engine.add(step, [2 + step % 9] * 12, SamplingParams(1))
-        finished = [event.key for event in engine.step()]
+        engine.add(Job(step, [2 + step % 9] * 12, SamplingParams(1)))
+        finished = [job.request for job, _ in engine.step()]
         assert step in finished
         if "long" in finished:
             return
@@ -123,7 +96,7 @@ def test_a_long_prompt_blocks_no_short_one_and_is_not_starved_by_them():
 
 def test_a_request_grows_page_by_page():
     engine = Engine(FakeRunner())
-    engine.add(0, [1] * 10, SamplingParams(150))
+    engine.add(Job(0, [1] * 10, SamplingParams(150)))
     for length in range(10, 159):
         engine.step()
         assert engine.gauges().pages_used == -(-length // 16)
@@ -131,12 +104,12 @@ def test_a_request_grows_page_by_page():
 
 def test_a_reservation_waits_for_room():
     engine = Engine(FakeRunner(pages=6))
-    engine.reserve("first", [1] * 60, SamplingParams(8))
-    engine.reserve("second", [2] * 60, SamplingParams(8))
-    assert engine.admit() == [Reserved("first", 0)]
+    engine.add(Job("first", [1] * 60, SamplingParams(8)), remote=True)
+    engine.add(Job("second", [2] * 60, SamplingParams(8)), remote=True)
+    assert [event for _, event in engine.admit()] == [Reserved("first", 0, 0)]
     assert engine.step() == [] and engine.idle
     engine.cancel("first")
-    assert not engine.idle and engine.step() == [Reserved("second", 0)]
+    assert not engine.idle and [event for _, event in engine.step()] == [Reserved("second", 0, 0)]
 
 
 def test_the_cache_limit_bounds_the_pages_ever_touched():
@@ -145,23 +118,20 @@ def test_the_cache_limit_bounds_the_pages_ever_touched():
     for seed in range(40):
         run(engine, [(random.Random(seed).choices(range(VOCABULARY), k=40), SamplingParams(8))])
     assert engine.gauges().pages_cached == 5
-    assert sum(any(page) for page in runner.kv) <= 5 + 3
+    assert sum(any(page) for page in runner.kv[0]) <= 5 + 3
 
 
 def test_a_prefix_is_evicted_from_its_end():
-    pool, digests = PagePool(3), [b"a", b"b", b"c"]
-    pages = pool.allocate(3)
-    for page, digest in zip(pages, digests, strict=True):
-        pool.publish(page, digest)
-    pool.release(pages)
-    assert pool.allocate(1) == pages[2:]
-    assert pool.match(digests) == pages[:2]
+    engine = Engine(FakeRunner(pages=5))
+    run(engine, [([1] * 49, SamplingParams(1))])
+    run(engine, [([2] * 40, SamplingParams(1))])
+    assert run(engine, [([1] * 49, SamplingParams(1))])[0].outputs[0].cached_tokens == 32
 
 
 def test_the_overlapped_loop_launches_a_step_before_it_reads_the_last():
     runner = FakeRunner()
     engine = Engine(runner, FixedLengths(parse_draft_length("3"), Golden(), has_head=True), overlap=True)
-    engine.add(0, [1] * 10, SamplingParams(100))
+    engine.add(Job(0, [1] * 10, SamplingParams(100)))
     assert engine.step() == []
     for read in range(1, 10):
         assert len(engine.step()) == 1

@@ -20,8 +20,8 @@ from tests.gpu.dry import Dry, write_config
 from tests.gpu.workloads import DEEPSEEK_V3, QWEN3_MOE, random_plans
 from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.settings import Settings
-from twostroke.engine.loader.runner_loader import load_rank
-from twostroke.engine.runner.warmup import rehearse
+from twostroke.engine.loader.runner_loader import load_runner
+from twostroke.engine.runner.warmup import run_dummy_steps
 from twostroke.kernels.gpu import GpuKernels
 
 # `some` compiles the first launch of each kernel for every value of these.
@@ -82,8 +82,8 @@ def load(gpu, config, dtype=torch.bfloat16, reproducible=False, **sizes):
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(Path(folder), config)
         settings = Settings(model=model, load_format="dummy", draft="mtp", draft_length="3", **sizes)
-        runner = load_rank(settings, kernels=GpuKernels(gpu, dtype, reproducible))
-    runner.import_pages([2], runner.export_pages([1]))
+        runner = load_runner(settings, kernels=GpuKernels(gpu, dtype, reproducible))
+    runner.unpack([(0, [2])], None, runner.pack([(0, [1])], None))
     return runner
 
 
@@ -91,7 +91,7 @@ def main(chip, extent):
     gpu, llama = Compiler(chip), LLAMA_3_8B | {"num_hidden_layers": 1}
     runner = load(gpu, llama)
     warmed = set(gpu.variants)
-    rehearse(runner, random_plans(random.Random(0), runner.limits, 300 if extent == "all" else 40))
+    run_dummy_steps(runner, random_plans(random.Random(0), runner.limits, 300 if extent == "all" else 40))
     late = [f"{name}: {key}" for name, key in set(gpu.variants) - warmed]
     load(gpu, DEEPSEEK_V3, **({} if extent == "all" else {"max_running": 1, "step_tokens": 4}))
     if extent == "all":

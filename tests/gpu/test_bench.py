@@ -1,4 +1,4 @@
-"""The benchmark's whole path at a tiny size, with the packages that a GPU machine may lack out of reach."""
+"""The benchmark's whole path at a tiny size."""
 
 import re
 import subprocess
@@ -12,8 +12,6 @@ from tests.gpu.pairs import ON_GPU
 from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes
 
 SCRIPT = f"""
-import sys
-sys.modules.update(dict.fromkeys(["pydantic", "zmq", "fastapi", "uvicorn", "llguidance"]))
 from twostroke.bench.gpu.run import run
 from twostroke.bench.gpu.models import LLAMA_3_8B, Workload
 from twostroke.cluster.settings import Settings

@@ -13,8 +13,8 @@ from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.decode.build import build_decode_engine
-from twostroke.engine.loader.runner_loader import load_rank, load_runner, make_kernels
+from twostroke.decode.engine import make_decode_engine
+from twostroke.engine.loader.runner_loader import load_runner, make_kernels
 from twostroke.engine.offline import generate
 from twostroke.engine.runner.plan import Plan, PlanEntry
 
@@ -54,10 +54,10 @@ def test_the_engine_gives_the_references_tokens_with_drafts(checkpoints):
         SamplingParams(count, temperature=0.8, top_k=30, seed=5),
         SamplingParams(3, repetition_penalty=1.3),
     ]
-    engine = build_decode_engine(ours, load_runner(ours))
-    engine.runner.kernels.graphs.eager = True
+    engine = make_decode_engine(ours, load_runner(ours))
+    engine.executor.kernels.graphs.eager = True
     assert texts(engine, prompts, params) == texts(
-        build_decode_engine(replace(reference, draft="none")), prompts, params
+        make_decode_engine(replace(reference, draft="none")), prompts, params
     )
     assert engine.overlap
     assert sum(engine.counters.accepted_per_position) > 0
@@ -66,7 +66,8 @@ def test_the_engine_gives_the_references_tokens_with_drafts(checkpoints):
 def trace(runner):
     """A prompt, then a step of drafts twice, the second time as a graph: the logits, drafts and confidences."""
     runner.open(0, prompt(18, 0), SamplingParams())
-    runner.map_pages(0, 0, [2, 1])
+    for group in range(len(runner.layout.groups)):
+        runner.map_pages(0, group, 0, [2, 1])
     found = []
     runner.step(
         Plan(
@@ -120,8 +121,8 @@ def real_requests():
 @pytest.mark.gpu
 def test_reproducible_text_depends_on_the_request_alone(real_size):
     settings = replace(real_size, reproducible=True)
-    together = texts(build_decode_engine(settings), *real_requests())
-    plain = build_decode_engine(replace(settings, draft="none", step_tokens=100, overlap="off"))
+    together = texts(make_decode_engine(settings), *real_requests())
+    plain = make_decode_engine(replace(settings, draft="none", step_tokens=100, overlap="off"))
     assert texts(plain, *real_requests(), concurrency=1) == together
 
 
@@ -130,10 +131,10 @@ def test_reproducible_text_depends_on_the_request_alone(real_size):
 def test_graphs_and_early_launch_change_no_token(real_size):
     """A race between two kernels would show here, since the same kernels run with and without the overlap."""
     settings = replace(real_size, reproducible=True, prefix_cache_tokens=0)
-    engine = build_decode_engine(settings)
+    engine = make_decode_engine(settings)
     kernels = make_kernels(settings, Checkpoint.open(settings.model, weights=False))
     kernels.gpu.early = False
-    plain = build_decode_engine(settings, load_rank(settings, kernels=kernels))
+    plain = make_decode_engine(settings, load_runner(settings, kernels=kernels))
     kernels.graphs.enabled = False
     expected = texts(plain, *real_requests())
     for _ in range(5):
@@ -148,7 +149,7 @@ def test_cuda_sees_no_synchronisation_in_a_step(real_size):
     try:
         for slot in range(2):
             runner.open(slot, prompt(20, slot), SamplingParams(temperature=1, top_p=0.9))
-            runner.map_pages(slot, 0, range(1 + 8 * slot, 9 + 8 * slot))
+            runner.map_pages(slot, 0, 0, range(1 + 8 * slot, 9 + 8 * slot))
         runner.step(Plan([PlanEntry(0, 20), PlanEntry(1, 20)]))
         pending = [
             runner.step(Plan([PlanEntry(0, 1, 3, forced=2), PlanEntry(1, 1, 1, forced=0)], [0, 1], 3))

@@ -11,7 +11,7 @@ from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.engine.loader.gpu import count_pool_pages
-from twostroke.engine.loader.runner_loader import load_rank, load_runner
+from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.kernels.gpu.device import Memory
 from twostroke.kernels.gpu.gemm import FEW_ROW_TILES
 
@@ -20,7 +20,11 @@ IDLE = Memory(total=80 * GIB, free=63 * GIB, held=16 * GIB)
 
 
 def pool_gib(memory=IDLE, **settings):
-    return count_pool_pages(Settings(**settings), memory, 3 * GIB, PAGE, tokens=131_072) * PAGE / GIB
+    return (
+        count_pool_pages(Settings(**settings), memory, 3 * GIB, lambda pages: (pages + 1) * PAGE, tokens=131_072)
+        * PAGE
+        / GIB
+    )
 
 
 def test_the_pool_fills_the_workers_share_of_what_is_free():
@@ -54,7 +58,7 @@ def test_weights_that_do_not_fit_are_a_clear_message(tmp_path):
 
     settings = Settings(model=write_config(tmp_path, LLAMA_3_8B), load_format="dummy")
     with pytest.raises(UserError, match=r"too little GPU memory.*224.00 MiB.*20.1 MiB is free\)\. Raise --tp"):
-        load_rank(settings, kernels=Full())
+        load_runner(settings, kernels=Full())
 
 
 @pytest.mark.parametrize("flag", [{"quantize": "int8"}, {"draft_quantize": "int8"}, {"kv_dtype": "int8"}], ids=str)

@@ -11,14 +11,14 @@ from tests.gpu.workloads import DEEPSEEK_V3, random_plans
 from tests.support.tiny import write_model
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from twostroke.bench.gpu.models import LLAMA_3_8B
+from twostroke.cluster.messages import Job, Output
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.decode.build import build_decode_engine
-from twostroke.engine.events import Output
+from twostroke.decode.engine import make_decode_engine
 from twostroke.engine.loader import gpu as gpu_loading
-from twostroke.engine.loader.runner_loader import load_rank
+from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.engine.runner.plan import Plan, PlanEntry
-from twostroke.engine.runner.warmup import rehearse
+from twostroke.engine.runner.warmup import run_dummy_steps
 from twostroke.kernels.interface import LENGTH
 
 SMALL = {"load_format": "dummy", "max_running": 6, "step_tokens": 64, "max_model_len": 256, "kv_tokens": 2048}
@@ -37,8 +37,8 @@ def load(tmp_path):
         settings = Settings(model=str(model), **SMALL | {"draft": str(draft), "draft_length": "3"} | changes)
         kernels = DryKernels()
         kernels.gpu.seconds = lambda _: 1.0
-        with mock.patch.object(gpu_loading, "rehearse", rehearse if warm else lambda *_: None):
-            return settings, load_rank(settings, kernels=kernels)
+        with mock.patch.object(gpu_loading, "run_dummy_steps", run_dummy_steps if warm else lambda *_: None):
+            return settings, load_runner(settings, kernels=kernels)
 
     return loaded
 
@@ -49,7 +49,7 @@ def test_ragged_steps_read_nothing_and_replay_what_they_captured(load, kind):
     gpu, plans = runner.kernels.gpu, list(random_plans(random.Random(1), runner.limits, 8))
     runner.kernels.graphs.eager = True
     with gpu.watched():
-        rehearse(runner, plans)
+        run_dummy_steps(runner, plans)
         launches, replays, waits = gpu.launches, gpu.replays, gpu.waits
         for plan in reversed(plans):
             runner.step(plan)
@@ -70,7 +70,7 @@ def test_common_steps_are_one_graph_from_the_start(load):
 def test_the_engine_waits_only_for_the_step_before(load, draft_length):
     settings, runner = load(draft_length=draft_length)
     with mock.patch.object(runner, "propose"):  # at start-up the planner times the head, and waits for it
-        engine, gpu = build_decode_engine(settings, runner), runner.kernels.gpu
+        engine, gpu = make_decode_engine(settings, runner), runner.kernels.gpu
     kinds = [
         {},
         {"temperature": 0.7, "top_k": 20, "top_p": 0.9},
@@ -80,14 +80,15 @@ def test_the_engine_waits_only_for_the_step_before(load, draft_length):
     events, waits = [], []
     with gpu.watched():
         for key, kind in enumerate(kinds):
-            engine.add(key, list(range(key, 12 + key)), SamplingParams(max_tokens=4 + 3 * (3 - key), **kind))
+            engine.add(Job(key, list(range(key, 12 + key)), SamplingParams(max_tokens=4 + 3 * (3 - key), **kind)))
         while not engine.idle:
             before = gpu.waits
-            events += engine.step()
+            events += [event for _, event in engine.step()]
             waits.append(gpu.waits - before)
-        runner.import_pages([3, 4], runner.export_pages([1, 2]))
+        runner.unpack([(0, [3, 4]), (1, [3])], 1, runner.pack([(0, [1, 2]), (1, [1])], 0))
+        runner.restore_state(0, 1, 3)
     assert [event for event in events if not isinstance(event, Output)] == []
-    assert {event.key for event in events if event.finish} == set(range(len(kinds)))
+    assert {event.request for event in events if event.finish} == set(range(len(kinds)))
     assert waits[0] == 0 and set(waits[1:]) == {1}
 
 
@@ -113,7 +114,7 @@ def test_the_check_finds_a_read_on_the_host(load, fault):
 def test_the_check_finds_a_stale_graph(load, fault):
     _, runner = load()
     runner.kernels.graphs.eager = True
-    rehearse(runner, [DRAFTED, DRAFTED])
+    run_dummy_steps(runner, [DRAFTED, DRAFTED])
     if fault == "another buffer":
         runner.model.embedding = runner.model.embedding.clone()
     else:

@@ -16,9 +16,11 @@ TOKENS = random.Random(0).choices(range(3, 259), k=48)
 
 def logits_and_pages(runner, pieces, verify=False, company=0):
     """Feed TOKENS in pieces, as prompt chunks or as one known token and drafts, beside other requests."""
+    groups = range(len(runner.layout.groups))
     for slot in range(company + 1):
         runner.open(slot, TOKENS if slot == 0 else TOKENS[slot:] * 2, SamplingParams())
-        runner.map_pages(slot, 0, range(1 + 4 * slot, 5 + 4 * slot))
+        for group in groups:
+            runner.map_pages(slot, group, 0, range(1 + 4 * slot, 5 + 4 * slot))
     logits, done = [], 0
     for count in pieces:
         runner.write_tokens(0, done, TOKENS[done:])
@@ -26,7 +28,7 @@ def logits_and_pages(runner, pieces, verify=False, company=0):
         others = [PlanEntry(slot, 1 + slot % 3) for slot in range(1, company + 1)]
         runner.step(Plan([*others, own], before_sampling=lambda view: logits.append(view.values[company:].clone())))()
         done += count
-    return torch.cat(logits), runner.export_pages([1, 2, 3])
+    return torch.cat(logits), runner.pack([(group, [1, 2, 3]) for group in groups], None)
 
 
 def assert_same_bits(settings):

@@ -32,6 +32,17 @@ def test_a_conversation_returns_to_its_decode_worker():
         assert placement.choose_decode(entry((0, 32), (user, 100), (99, 50)), members) is homes[user - 1]
 
 
+def test_a_prefix_draws_only_requests_with_its_salt():
+    placement = Placement(64)
+    members = workers(placement, "decode", 2)
+
+    def place(salt):
+        request = SequenceRequest("r", [1] * 200, SamplingParams(), cache_salt=salt)
+        return placement.choose_decode(JournalEntry(request, 0), members)
+
+    assert [place(salt) for salt in "abbaab"] == [members[index] for index in (0, 1, 1, 0, 0, 1)]
+
+
 def test_a_popular_prefix_spills_over_to_other_workers():
     placement = Placement(64)
     members = workers(placement, "decode", 4)

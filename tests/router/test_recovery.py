@@ -1,8 +1,11 @@
 """Properties of the state machines: no token twice, none missing, no page leaked."""
 
+from dataclasses import replace
+
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.fake_runner import MODELS
 from tests.support.simulated_cluster import POISON, World, expected_output
 from twostroke.cluster import messages as m
 from twostroke.cluster.sampling import SamplingParams
@@ -38,7 +41,7 @@ def assert_nothing_left(world):
     assert not world.coordinator.journal and not world.coordinator.queued
     assert all(not member.requests for member in world.coordinator.membership.members.values())
     for node in world.nodes.values():
-        assert node.work.held() == [] and node.engine.free == node.engine.total, node.name
+        assert node.work.held() == [] and not any(pool.used for pool in node.engine.cache.pools), node.name
     assert not any(node.work._unclaimed or node.work._unclaimed_before for node in world.of_role("detokenizer"))
 
 
@@ -93,14 +96,15 @@ def test_lost_late_and_repeated_messages_change_no_text(vocabulary, tokenizer, s
     assert_nothing_left(world)
 
 
-@pytest.mark.parametrize("kind", [m.Open, m.Admit, m.Reserved, m.Prefill, m.Decoding, m.Output, m.Output, m.Cancel])
+@pytest.mark.parametrize("kind", [m.Open, m.Admit, m.Reserved, m.Prefill, m.Decoding, m.Output, "text", m.Cancel])
 @pytest.mark.parametrize("max_tokens", [1, 20])
 def test_the_loss_of_any_one_message_is_made_good(vocabulary, kind, max_tokens):
     world = World(vocabulary)
     post, lost = world.post, []
 
     def lossy(receiver, message, **options):
-        if isinstance(message, kind) and not lost:
+        is_text = isinstance(message, m.Output) and bool(message.text)
+        if not lost and (is_text if kind == "text" else isinstance(message, kind)):
             lost.append(message)
         else:
             post(receiver, message, **options)
@@ -111,6 +115,42 @@ def test_the_loss_of_any_one_message_is_made_good(vocabulary, kind, max_tokens):
     assert lost or (kind is m.Decoding and max_tokens == 1)
     assert_answered(world, [asked])
     assert_nothing_left(world)
+
+
+def choices(parent, count):
+    first = request(parent, prompt_length=130)
+    return [
+        replace(first, id=f"{parent}-{index}", params=replace(first.params, seed=index), parent=parent)
+        for index in range(count)
+    ]
+
+
+def test_the_choices_of_a_prompt_go_to_one_decode_worker_and_one_of_them_to_prefill(vocabulary):
+    world, requests = World(vocabulary), choices("a", 6) + choices("b", 6)
+    for asked in requests:
+        world.open(asked)
+    world.run_until_done()
+    assert_answered(world, requests)
+    homes = {(message.job.parent, member) for member, message in world.sent if isinstance(message, m.Admit)}
+    assert len(homes) == len({member for _, member in homes}) == 2
+    assert [message.job.request for _, message in world.sent if isinstance(message, m.Prefill)] == ["a-0", "b-0"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("seed", range(8))
+def test_choices_outlive_any_mishap_with_every_kind_of_cache(vocabulary, model, seed):
+    world, requests, abandoned = World(vocabulary, seed, pages=(20, 1000)[seed % 2], model=model), [], set()
+    world.loss, world.delay, world.repeat = (world.rng.choice([0, 0.02]) for _ in range(3))
+    for parent in "abcd":
+        for asked in choices(parent, 4):
+            requests.append(asked)
+            world.open(asked)
+        world.run(world.rng.uniform(0, 0.6))
+        random_mishap(world, abandoned)
+    world.run_until_done()
+    assert_answered(world, [asked for asked in requests if asked.id not in abandoned])
+    assert_nothing_left(world)
+    assert not world.coordinator._placement._choices
 
 
 def test_a_calm_cluster_admits_nothing_twice(vocabulary):
@@ -130,7 +170,7 @@ def test_a_worker_in_a_long_step_is_not_taken_for_dead(vocabulary, role):
     world.open(asked := request("r", 300))
     world.run(0.2)
     (busy,) = world.of_role(role)
-    busy.turn, turn = lambda: None, busy.turn  # its pulse goes on
+    busy.turn, turn = lambda: None, busy.turn  # its heartbeat goes on
     world.run(60)
     busy.turn = turn
     world.run_until_done()
@@ -186,11 +226,11 @@ def test_the_last_decode_worker_leaves_only_when_its_requests_have_a_new_place(v
 def test_after_a_broken_link_the_decode_worker_computes_the_prompt(vocabulary):
     world = World(vocabulary, prefill=1, decode=1)
     (prefill,) = world.of_role("prefill")
-    prefill.send, send = lambda peer, parcel: send(("nowhere",), parcel), prefill.send
+    prefill.save, save = lambda peer, *sent: save(("nowhere",), *sent), prefill.save
     world.open(first := request("first"))
     world.run_until_done()
     assert world.restarts() == 1
-    prefill.send = send
+    prefill.save = save
     world.run(11)
     world.sent.clear()
     world.open(second := request("second", first=6))

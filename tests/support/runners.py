@@ -5,6 +5,7 @@ import torch
 from tests.kernels.plain_recall import widened
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
+from twostroke.engine.executor.tensor_parallel import TensorParallelExecutor
 from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.engine.runner.plan import Plan, PlanEntry
 
@@ -13,7 +14,8 @@ PAGES_A_SLOT = 8
 
 def open_runner(model, draft="none", **settings):
     usual = {"kv_tokens": 512, "max_running": 4, "max_model_len": 128, "step_tokens": 128, "device": "cpu"}
-    return load_runner(Settings(model=str(model), draft=str(draft), **usual | settings))
+    settings = Settings(model=str(model), draft=str(draft), **usual | settings)
+    return load_runner(settings) if settings.tp == 1 else TensorParallelExecutor.start(settings)
 
 
 def some_tokens(count, seed=0):
@@ -27,7 +29,12 @@ def pages_of(slot):
 
 def admit(runner, slot, tokens, length=0, write_from=0, pages=None, **sampling):
     runner.open(slot, tokens, SamplingParams(**sampling), length, write_from)
-    runner.map_pages(slot, 0, pages or pages_of(slot))
+    for group in range(len(runner.layout.groups)):
+        runner.map_pages(slot, group, 0, pages or pages_of(slot))
+
+
+def in_every_group(runner, pages):
+    return [(group, pages) for group in range(len(runner.layout.groups))]
 
 
 def logits_of(runner, tokens, chunks=None, company=False):
@@ -52,6 +59,7 @@ def generate(runner, prompt, count, drafts=0, **sampling):
 def draft_logits(runner, slots, depth):
     """Propose one more draft. Gives each slot's logits over the target's vocabulary, and its confidence."""
     confidence = runner.propose(slots, depth)
+    runner = getattr(runner, "runner", runner)  # the first of several ranks
     vocabulary = runner.draft.vocabulary
     logits = vocabulary.logits(len(slots), runner._work)
     recalled = torch.zeros(len(slots), 0, dtype=torch.int32)

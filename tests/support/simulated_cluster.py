@@ -3,157 +3,57 @@
 import heapq
 import itertools
 import random
-import zlib
-from dataclasses import dataclass, field
 
+from tests.support import fake_runner
 from twostroke.cluster import messages as m
 from twostroke.cluster import wire
-from twostroke.cluster.kv_transfer.connector import Arrived, Broken, Delivered
-from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.cluster.draft_schedule import parse_draft_length
+from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent
 from twostroke.cluster.settings import Settings
-from twostroke.decode.worker import DecodeWork
-from twostroke.detokenizer.worker import DetokenizerWork
-from twostroke.engine import events
-from twostroke.prefill.worker import PrefillWork
+from twostroke.decode.speculation.fixed import FixedLengths
+from twostroke.decode.worker import DecodeWorker
+from twostroke.detokenizer.worker import DetokenizerWorker
+from twostroke.engine.engine import Engine
+from twostroke.golden.lookup import Golden
+from twostroke.prefill.worker import PrefillWorker
 from twostroke.router.core.coordinator import Coordinator
 from twostroke.router.core.metrics import Metrics
 
 STEP = 0.05  # seconds
-CHUNK = 2 * PAGE_TOKENS
-POISON = 9999  # a prompt that starts with it kills whoever computes it
-
-
-def next_token(history, seed):
-    """A model whose token depends on all before it, so that a misplaced page changes the text."""
-    return 3 + zlib.crc32(repr((seed, history)).encode()) % 256
+ALPHABET = range(3, 259)
+POISON = 1  # a prompt that starts with it kills whoever computes it
 
 
 def expected_output(prompt, params):
-    tokens = list(prompt)
-    for _ in range(params.max_tokens):
-        tokens.append(next_token(tokens, params.seed))
-    return tokens[len(prompt) :]
+    return fake_runner.expected_output(prompt, params, alphabet=ALPHABET)
 
 
 class Crash(Exception):
     pass
 
 
-@dataclass
-class Sequence:
-    tokens: list
-    prompt_length: int
-    params: object
-    arrival: float
-    remote: bool = False
-    exported: int | None = None
-    kv: list = field(default_factory=list)
-    pages: int = 0
-
-
-class ToyEngine:
-    """Engine's interface over a pool of counted pages. A token's "KV" is the token."""
-
-    compiling = False
-
-    def __init__(self, pages, rng):
-        self.total = self.free = pages
-        self.rng = rng
-        self.sequences = {}
-        self.counters = events.Counters()
-
-    def add(self, key, prompt, params, output=(), *, arrival, handoff_from=None):
-        self.sequences[key] = Sequence([*prompt, *output], len(prompt), params, arrival, exported=handoff_from)
-
-    def reserve(self, key, prompt, params, output=(), *, arrival):
-        self.sequences[key] = Sequence([*prompt, *output], len(prompt), params, arrival, remote=True)
-
-    def prefill_here(self, key):
-        self.sequences[key].remote = False
-
-    def cancel(self, key):
-        if sequence := self.sequences.pop(key, None):
-            self.free += sequence.pages
-
-    def receive(self, key, first_page, page_count, payload, first_token):
-        sequence = self.sequences.get(key)
-        if not sequence or not sequence.remote or first_page * PAGE_TOKENS != len(sequence.kv):
-            return False
-        sequence.kv += payload
-        if first_token is not None:
-            sequence.tokens.append(first_token)
-            sequence.remote = False
-        return True
-
-    @property
-    def idle(self):
-        return not self.sequences
-
-    def admit(self):
-        happened = []
-        for key, sequence in self._oldest_first():
-            if not sequence.pages:
-                if (needed := len(sequence.tokens) // PAGE_TOKENS + 1) > self.free:
-                    break
-                sequence.pages, self.free = needed, self.free - needed
-                happened += [events.Reserved(key, 0)] * sequence.remote
-        return happened
-
-    def step(self):
-        happened = self.admit()
-        for key, sequence in self._oldest_first():
-            if key in self.sequences and sequence.pages and not sequence.remote:
-                happened += self._advance(key, sequence)
-        return happened
-
-    def _oldest_first(self):
-        return sorted(self.sequences.items(), key=lambda item: (item[1].arrival, item[0]))
-
-    def _advance(self, key, sequence):
-        if sequence.tokens[0] == POISON:
+class Runner(fake_runner.FakeRunner):
+    def step(self, plan):
+        if any(self.slots[entry.slot].tokens[0] == POISON for entry in plan.entries):
             raise Crash
-        happened, start = [], len(sequence.kv)
-        while sequence.pages * PAGE_TOKENS < len(sequence.tokens) + 3 * (sequence.exported is None):
-            if self.free:
-                sequence.pages, self.free = sequence.pages + 1, self.free - 1
-                continue
-            youngest = [key for key, other in self._oldest_first() if other.pages][-1]
-            self.cancel(youngest)
-            happened.append(events.Preempted(youngest))
-            if youngest == key:
-                return happened
-        sequence.kv += sequence.tokens[start : start + CHUNK]
-        payload, run = sequence.kv[start:], []
-        if len(sequence.kv) == len(sequence.tokens):
-            position = len(sequence.tokens) - sequence.prompt_length
-            left = sequence.params.max_tokens - position
-            for _ in range(min(self.rng.randint(1, 3) if sequence.exported is None else 1, left)):
-                run.append(next_token(sequence.kv + run, sequence.params.seed))
-            sequence.tokens += run
-            sequence.kv += run[:-1]
-            happened.append(events.Output(key, position, run, "length" if len(run) == left else None))
-            if len(run) == left:
-                self.cancel(key)
-                return happened
-        if sequence.exported is not None:
-            happened.append(events.Handoff(key, start // PAGE_TOKENS, 2, payload, run[0] if run else None))
-            if run:
-                self.cancel(key)
-        return happened
+        return super().step(plan)
 
 
 class Node:
-    """A member: the real `Work`, with this as its loop, outbox and links."""
+    """A member: its real state machine and engine, with this as its loop, outbox and KV connector."""
+
+    capacity = 2000
 
     def __init__(self, world, role, name):
         self.world, self.role, self.name = world, role, name
         self.frozen_until = self.pinged_at = -10.0
         self.inbox, self.link_events, self.leaving = [], [], False
-        self.engine = ToyEngine(world.pages, world.rng)
+        runner = Runner(slots=64, rows=64, tokens=4000, pages=world.pages, model=world.model, alphabet=ALPHABET)
+        self.engine = Engine(runner, FixedLengths(parse_draft_length("2"), Golden(), has_head=True))
         if role == "detokenizer":
-            self.work = DetokenizerWork(world.vocabulary, self)
+            self.work = DetokenizerWorker(world.vocabulary, self)
         else:
-            self.work = {"prefill": PrefillWork, "decode": DecodeWork}[role](self.engine, self, self)
+            self.work = {"prefill": PrefillWorker, "decode": DecodeWorker}[role](self.engine, self, self)
 
     def to_router(self, message):
         self.world.post(lambda got: self.world.coordinator.handle(self.name, got, self.world.now), message)
@@ -161,22 +61,22 @@ class Node:
     def to_detokenizer(self, address, tokens):
         self.world.send(address, tokens)
 
-    def send(self, peer, parcel):
+    def save(self, peer, chunk, payload):
         receiver = self.world.nodes.get(peer[0])
         if receiver is None or self.world.rng.random() < self.world.loss:
-            self.link_events.append(Broken(parcel.key))
+            self.link_events.append(Broken((chunk.request, chunk.attempt)))
             return
-        self.link_events.append(Delivered(parcel.key, 1, parcel.first_token is not None))
-        self.world.post(receiver.link_events.append, Arrived(parcel), on_wire=False)
+        self.link_events.append(Sent(chunk, len(payload)))
+        self.world.post(receiver.link_events.append, Received(chunk, payload), on_wire=False)
 
-    def events(self):
+    def poll(self):
         happened, self.link_events[:] = list(self.link_events), []
         return happened
 
-    def forget(self, key):
+    def cancel(self, key):
         pass
 
-    def abandon(self, peers):
+    def disconnect(self, peers):
         pass
 
     def beat(self):
@@ -206,8 +106,9 @@ class Node:
 class World:
     """Also the coordinator's `Outside`. A node that ends is replaced, unless `replace` is off."""
 
-    def __init__(self, vocabulary, seed=0, prefill=2, decode=2, detokenizer=1, pages=10_000, **settings):
+    def __init__(self, vocabulary, seed=0, prefill=2, decode=2, detokenizer=1, pages=1000, model="dense", **settings):
         self.vocabulary, self.rng, self.pages = vocabulary, random.Random(seed), pages
+        self.model = model
         self.loss = self.repeat = self.delay = self.now = 0.0
         self.replace = True
         self.nodes, self.texts, self.errors, self.sent = {}, {}, {}, []

@@ -8,7 +8,16 @@ import torch
 from torch.testing import assert_close
 
 from tests.engine.models import plain_drafts as plain
-from tests.support.runners import admit, draft_logits, generate, open_runner, oracle_states, pages_of, some_tokens
+from tests.support.runners import (
+    admit,
+    draft_logits,
+    generate,
+    in_every_group,
+    open_runner,
+    oracle_states,
+    pages_of,
+    some_tokens,
+)
 from tests.support.tiny import write_head, write_model
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from tests.support.tiny_families import edit_config, load_oracle, mtp_oracle
@@ -125,12 +134,11 @@ def test_proposals_are_bit_equal_after_chunks_a_prefix_hit_and_a_hand_off(build,
 
     admit(runner, 0, prompt)
     ((first,),) = runner.step(Plan([PlanEntry(0, 50)]))()
-    payload = runner.export_parcel(pages_of(0)[:4], 0)
+    payload = runner.pack(in_every_group(runner, pages_of(0)[:4]), 0)
     cold = proposals(runner, 0)
 
     admit(twin, 3, [*prompt, first], length=50)
-    twin.import_pages(pages_of(3)[:4], payload)
-    twin.import_hidden(3, payload)
+    twin.unpack(in_every_group(twin, pages_of(3)[:4]), 3, payload)
     assert torch.equal(proposals(twin, 3), cold)
 
     admit(twin, 0, prompt)
@@ -188,7 +196,12 @@ def test_a_draft_keeps_its_precision_unless_asked(tiny_model, tmp_path):
     def precisions(**settings):
         runner = open_runner(tiny_model, head, **settings)
         identity, quantized = runner.identity, runner.draft.projection.scales is not None
-        return identity.precision, identity.draft_stored_precision, identity.draft_precision, quantized
+        return (
+            identity.details["precision"],
+            identity.details["draft_stored_precision"],
+            identity.details["draft_running_precision"],
+            quantized,
+        )
 
     assert precisions(quantize="int8") == ("int8", "bfloat16", "bfloat16", False)
     assert precisions(draft_quantize="int8") == ("float32", "bfloat16", "int8", True)

@@ -67,7 +67,7 @@ def test_sharded_16_bit_checkpoints(tmp_path, dtype):
     folder = write_family(tmp_path, "deepseek_v3", dtype, shard="60KB", num_nextn_predict_layers=0)
     assert len(list(folder.glob("*.safetensors"))) > 3
     runner = open_runner(folder, **UNROUNDED)
-    assert runner.identity.precision == str(dtype).removeprefix("torch.")
+    assert runner.identity.details["precision"] == str(dtype).removeprefix("torch.")
     assert_close(logits_of(runner, TOKENS), oracle_logits(load_oracle(folder), TOKENS), **EXACT)
 
 
@@ -92,7 +92,10 @@ def test_block_scaled_fp8(family, tmp_path):
     edit_config(quantized, quantization_config={"quant_method": "fp8", "weight_block_size": [height, width]})
     edit_tensors(plain, lambda tensors: tensors.update(widened))
     runner = open_runner(quantized, draft="auto")
-    assert (runner.identity.draft_stored_precision, runner.identity.draft_precision) == ("float8_e4m3fn", "float32")
+    assert (runner.identity.details["draft_stored_precision"], runner.identity.details["draft_running_precision"]) == (
+        "float8_e4m3fn",
+        "float32",
+    )
     assert_close(logits_of(runner, TOKENS), oracle_logits(load_oracle(plain), TOKENS), **EXACT)
 
 
@@ -108,13 +111,13 @@ def test_lower_precisions_of_experts_and_latents_stay_close_and_invariant(family
 def test_latent_pages_hold_only_the_compressed_kv(family):
     runner = open_runner(family("deepseek_v3")[0], kernels="reference")
     layers, rank, rotated = 3, 40, 8
-    assert runner.page_bytes == layers * 16 * (rank + rotated) * 4
+    assert runner.layout.groups[0].page_bytes == layers * 16 * (rank + rotated) * 4
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
 def test_dummy_weights_need_only_a_config_and_are_the_same_every_time(family, tmp_path, name):
     shutil.copy(family(name)[0] / "config.json", tmp_path)
     drafted, plain = (open_runner(tmp_path, draft, load_format="dummy") for draft in ("mtp", "none"))
-    assert drafted.identity.draft_kind == "mtp"
+    assert drafted.identity.details["draft_kind"] == "mtp"
     assert 0.3 < logits_of(plain, TOKENS).std() < 3
     assert generate(drafted, TOKENS, 12, drafts=3) == generate(plain, TOKENS, 12)

@@ -51,7 +51,8 @@ def test_logits_and_greedy_tokens(small, settings, tolerance, near_tie):
         output = generate(runner, prompt, 48)
         ties = assert_greedy_but_for_near_ties(oracle, prompt, output, near_tie)
         error = (logits_of(runner, prompt + output) - oracle_logits(oracle, prompt + output)).abs()
-        print(f"{runner.identity.arithmetic}: {ties} near-ties, error mean {error.mean():.2g}, most {error.max():.2g}")
+        arithmetic = runner.identity.fingerprint.advisory["arithmetic"]
+        print(f"{arithmetic}: {ties} near-ties, error mean {error.mean():.2g}, most {error.max():.2g}")
         assert error.max() < tolerance and error.mean() < tolerance / 10 and ties <= 2
 
 
@@ -59,7 +60,7 @@ def test_logits_and_greedy_tokens(small, settings, tolerance, near_tie):
 def test_auto_takes_the_shipped_head_whose_logits_match_a_plain_implementation(small):
     folder, oracle, (prompt, _) = small
     runner = open_runner(folder, "auto", **UNROUNDED)
-    assert runner.identity.draft_kind == "mtp"
+    assert runner.identity.details["draft_kind"] == "mtp"
     admit(runner, 0, prompt)
     tokens = prompt + runner.step(Plan([PlanEntry(0, len(prompt))]))()[0]
     logits = torch.cat([draft_logits(runner, [0], depth)[0] for depth in range(4)])

@@ -135,13 +135,13 @@ def test_more_drafts_than_a_block_has(model, tmp_path):
 
 def test_auto_takes_a_checkpoint_s_own_mtp_layer_only_if_it_is_there(family, tmp_path):
     folder = shutil.copytree(family("glm4_moe")[0], tmp_path / "model")
-    assert open_runner(folder, "auto").identity.draft_kind == "mtp"
+    assert open_runner(folder, "auto").identity.details["draft_kind"] == "mtp"
 
     edit_tensors(folder, lambda tensors: tensors.pop("model.layers.3.enorm.weight"))
     assert "lacks the tensor model.layers.3.enorm.weight" in refusal(folder, "auto")
 
     edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if "layers.3." in name])
-    assert open_runner(folder, "auto").identity.draft_kind == "lookup"
+    assert open_runner(folder, "auto").identity.details["draft_kind"] == "lookup"
     assert "has no MTP layer" in refusal(folder, "mtp")
 
 

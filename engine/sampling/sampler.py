@@ -1,0 +1,91 @@
+"""The sampler's host side: hooks that run logits processors and gather logprobs around `Kernels.sample`.
+
+A step whose requests need neither has no hooks, and is one recording from its first kernel to its last.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from twostroke.cluster.sampling import TokenLogprobs
+from twostroke.engine.request import Request
+from twostroke.engine.runner.plan import Logits, Plan, PlanEntry
+from twostroke.engine.sampling.grammar import GrammarError
+from twostroke.engine.sampling.logits_processor import LogitsProcessor
+
+
+class Logprobs:
+    """Logprobs of some rows, on their way to the host: read them only once the step has been read."""
+
+    def __init__(self, values: Tensor, alternatives: int) -> None:
+        self._all: Tensor | None = torch.log_softmax(values, dim=1)
+        self._alternatives = min(alternatives, values.shape[1])
+        self._parts: list[Tensor] = []
+
+    def pick(self, tokens: Tensor) -> None:
+        assert self._all is not None
+        own = self._all.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
+        top, ids = self._all.topk(self._alternatives, dim=1)
+        self._parts = [part.to("cpu", non_blocking=True) for part in (own, ids, top)]
+        self._all = None
+
+    def read(self) -> list[TokenLogprobs]:
+        rows = zip(*(part.tolist() for part in self._parts), strict=True)
+        return [TokenLogprobs(own, tuple(zip(ids, top, strict=True))) for own, ids, top in rows]
+
+
+@dataclass(slots=True)
+class Sampled:
+    """One entry's part in a step's hooks, and what they found."""
+
+    processor: LogitsProcessor
+    entry: PlanEntry
+    first_row: int  # within the step's logits
+    reach: int  # the slot's tokens up to here cover every row's input
+    rows: int = 0  # that were processed
+    error: str | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: Logprobs | None = None
+
+
+def add_sampling_hooks(plan: Plan, requests: Sequence[Request]) -> dict[Request, Sampled]:
+    """`requests` are those of the plan's entries."""
+    sampled, row = {}, 0
+    for request, entry in zip(requests, plan.entries, strict=True):
+        if request.logits_processor and entry.logit_rows:
+            sampled[request] = Sampled(request.logits_processor, entry, row, request.planned)
+        row += entry.logit_rows
+    if parts := list(sampled.values()):
+        plan.before_sampling = partial(_before_sampling, parts)
+        plan.after_sampling = partial(_after_sampling, parts)
+    return sampled
+
+
+def _before_sampling(parts: Sequence[Sampled], logits: Logits) -> None:
+    for part in parts:
+        entry, params = part.entry, part.processor.params
+        tokens = logits.tokens[entry.slot]
+        scored = slice(part.first_row, part.first_row + entry.scored)
+        if entry.scored:
+            part.prompt_logprobs = Logprobs(logits.values[scored], params.prompt_logprobs or 0)
+            part.prompt_logprobs.pick(tokens[logits.positions[scored].long() + 1])
+        if not entry.sample:
+            continue
+        sampled = slice(scored.stop, part.first_row + entry.logit_rows)
+        values = logits.values[sampled]
+        if params.logprobs is not None:
+            part.logprobs = Logprobs(values, params.logprobs)
+        try:
+            part.rows = part.processor.process(values, logits.positions[sampled].unsqueeze(1), tokens[: part.reach])
+        except GrammarError as error:
+            part.error = str(error)
+
+
+def _after_sampling(parts: Sequence[Sampled], logits: Logits) -> None:
+    for part in parts:
+        if part.logprobs:
+            end = part.first_row + part.entry.logit_rows
+            part.logprobs.pick(logits.chosen[part.first_row + part.entry.scored : end])

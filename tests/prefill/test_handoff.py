@@ -1,0 +1,92 @@
+"""The sending end of the hand-off: what is packed, and when."""
+
+import pytest
+
+from tests.support.engines import Pair
+from tests.support.fake_runner import FakeRunner, expected_output
+from twostroke.cluster import messages as m
+from twostroke.cluster.sampling import SamplingParams
+from twostroke.engine.engine import Engine
+
+PARAMS = SamplingParams(8)
+LONG = [index % 11 for index in range(2000)]
+CAPACITY = 2048  # bytes, at 8 for a token's KV
+
+
+def make_pair(model="dense", **options):
+    decode, prefill = (Engine(FakeRunner(64, 256, 4000, pages=400, model=model), **options) for _ in range(2))
+    return Pair(decode, prefill, CAPACITY)
+
+
+def bytes_in_flight(pair, peer=("decode",)):
+    return sum(len(payload) for to, _, payload in pair.prefill.connector.saved if to == peer)
+
+
+def run_without_delivering(pair):
+    pair.route()
+    for _ in range(20):
+        pair.step()
+
+
+def test_a_long_prompt_is_packed_only_as_the_link_takes_it_and_its_pages_stay_pinned():
+    pair = make_pair()
+    pair.open(m.Job("r", LONG, PARAMS))
+    run_without_delivering(pair)
+    assert pair.prefill.engine.counters.prompt_tokens_computed == 2000
+    while pair.prefill.connector.saved:
+        assert bytes_in_flight(pair) < 1.3 * CAPACITY  # the cap, and at most one chunk over it
+        assert pair.prefill.engine.gauges().pages_used == 125
+        pair.deliver()
+        pair.step()
+    assert len(pair.chunks) > 20
+    assert pair.finish()[0].tokens == expected_output(LONG, PARAMS)
+
+
+def test_a_stuck_peer_holds_up_no_other():
+    pair = make_pair()
+    pair.prefill.handle(m.Prefill(m.Job("stuck", LONG, PARAMS), 0, ("frozen",)))
+    run_without_delivering(pair)
+    assert bytes_in_flight(pair, ("frozen",)) >= CAPACITY
+    pair.open(m.Job("r", [1] * 40, PARAMS))
+    run_without_delivering(pair)
+    assert pair.prefill.connector.saved[-1][1].first_token == expected_output([1] * 40, PARAMS)[0]
+    pair.prefill.handle(m.Cancel("stuck", 0))
+    pair.step()
+    assert bytes_in_flight(pair, ("frozen",)) == 0
+    pair.finish()
+
+
+def test_a_short_prompt_does_not_wait_for_the_whole_of_a_long_one():
+    pair = make_pair()
+    pair.open(m.Job("long", LONG, PARAMS))
+    pair.open(m.Job("short", [1] * 40, PARAMS))
+    run_without_delivering(pair)
+    pair.finish()
+    assert [chunk.request for chunk, _ in pair.chunks].index("short") < 8 < len(pair.chunks) // 2
+
+
+def test_only_the_last_window_crosses():
+    pair = make_pair("windowed")
+    pair.open(m.Job("r", LONG, PARAMS))
+    assert pair.finish()[0].tokens == expected_output(LONG, PARAMS)
+    assert {segment.start for chunk, _ in pair.chunks for segment in chunk.segments} == {2000 - 32}
+
+
+@pytest.mark.parametrize("cache_pages", [None, 0])
+@pytest.mark.parametrize("length", [2000, 1995])
+@pytest.mark.parametrize("model", ["dense", "windowed", "alternating", "recurrent", "compressed"])
+def test_choices_share_one_transfer_and_one_copy_of_their_prompt(model, length, cache_pages):
+    pair, prompt = make_pair(model, cache_pages=cache_pages), LONG[:length]
+    pair.local = lambda job: job.request != "0"
+    params = [SamplingParams(8, seed=choice) for choice in range(40)]
+    for choice, own in enumerate(params):
+        pair.open(m.Job(str(choice), prompt, own, parent="all"))
+    decode = pair.decode.engine
+    while decode.gauges().running < 40:
+        pair.step()
+        while pair.prefill.connector.saved:
+            pair.deliver()
+    assert decode.gauges().pages_used <= 125 + 40 * 3
+    assert [answer.tokens for answer in pair.finish()] == [expected_output(prompt, own) for own in params]
+    assert {chunk.request for chunk, _ in pair.chunks} == {"0"}
+    assert decode.counters.prompt_tokens_computed <= 39 * decode.cache.layout.alignment
