@@ -4,7 +4,7 @@ from twostroke.cluster.settings import Settings
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
 from twostroke.decode.speculation.planner import Planner, StepwisePlanner
-from twostroke.engine.drafts.policy import DraftPolicy
+from twostroke.engine.draft_policy import DraftPolicy
 from twostroke.engine.engine import Engine
 from twostroke.engine.executor.start import start_executor
 from twostroke.engine.runner.plan import Executor

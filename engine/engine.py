@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from twostroke.cluster.messages import Dropped, Failed, Finish, Job, Output, Reserved
-from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
+from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.runner.plan import Executor, PendingStep
@@ -27,7 +27,7 @@ Event = Output | Reserved | Dropped | Failed
 @dataclass(slots=True)
 class InFlightBatch:
     batch: Batch
-    sampled: dict[Request, Sampled]
+    sampled: dict[int, Sampled]  # by slot
     result: PendingStep
 
 
@@ -194,8 +194,8 @@ class Engine:
 
     def _run(self, batch: Batch) -> InFlightBatch:
         requests = batch.decoding + [request for request, _, _ in batch.chunks]
-        hooked = any(request.logits_processor for request in requests)
-        sampled = add_sampling_hooks(batch.plan, requests) if hooked else {}
+        processors = {each.slot: (each.logits_processor, each.planned) for each in requests if each.logits_processor}
+        sampled = add_sampling_hooks(batch.plan, processors) if processors else {}
         return InFlightBatch(batch, sampled, self.executor.step(batch.plan))
 
     # Update
@@ -215,7 +215,7 @@ class Engine:
             if policy and choice is not NO_DRAFT:
                 policy.observe(request, choice, run)
                 self._count_verification(choice.length, len(run) - 1)
-            self._emit(request, choice, run, in_flight.sampled.get(request))
+            self._emit(request, choice, run, in_flight.sampled.get(request.slot))
         if batch.decoding:
             self._draft_length += ((counters.draft_tokens - drafted) / len(batch.decoding) - self._draft_length) / 32
         # Only while a request decodes on does the next step follow at once, so that the time between is its cost.
@@ -223,7 +223,7 @@ class Engine:
         for (request, rows, end), run in zip(batch.chunks, runs[len(batch.decoding) :], strict=True):
             counters.prompt_tokens_computed += rows
             if request.phase is not Phase.GONE:
-                self._update_chunk(request, end, run, in_flight.sampled.get(request))
+                self._update_chunk(request, end, run, in_flight.sampled.get(request.slot))
 
     def _update_chunk(self, request: Request, end: int, run: list[int], sampled: Sampled | None) -> None:
         self.cache.publish(request.kv, request.tokens, end)

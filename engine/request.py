@@ -1,18 +1,14 @@
 """A request as the scheduler and the draft policy see it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from twostroke.cluster.messages import Finish, Job, Key
 from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
+from twostroke.engine.drafts.lookup import Lookup
 from twostroke.engine.kv_cache.manager import RequestKV
-
-if TYPE_CHECKING:
-    from twostroke.engine.drafts.lookup import Lookup
-    from twostroke.engine.sampling.logits_processor import LogitsProcessor
+from twostroke.engine.sampling.logits_processor import LogitsProcessor
 
 
 class Phase(Enum):

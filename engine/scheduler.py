@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice, DraftPolicy
+from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.runner.plan import Executor, Plan, PlanEntry

@@ -15,7 +15,7 @@ from twostroke.cluster.kv_transfer.process_group import confine_nccl
 from twostroke.cluster.member import MemberLoop, Outbox
 from twostroke.cluster.pages import PAGE_TOKENS, hash_seed, pages_for
 from twostroke.cluster.settings import Settings
-from twostroke.engine.drafts.policy import DraftPolicy
+from twostroke.engine.draft_policy import DraftPolicy
 from twostroke.engine.engine import Engine, Event
 from twostroke.engine.executor.start import open_connector, start_executor
 from twostroke.engine.request import Phase, Request

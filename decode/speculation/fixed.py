@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from twostroke.cluster.draft_schedule import DraftSchedule
 from twostroke.decode.speculation.acceptance import DriftAlarm
 from twostroke.decode.speculation.planner import fixed_choice
+from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice
 from twostroke.engine.drafts.lookup import LookupRecord
-from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice
 from twostroke.engine.request import Request
 from twostroke.golden.lookup import Golden
 

@@ -19,8 +19,8 @@ from twostroke.decode.speculation.acceptance import (
     HeadAcceptance,
 )
 from twostroke.decode.speculation.costs import Costs
+from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice
 from twostroke.engine.drafts.lookup import LONGEST_MATCH, Lookup, LookupRecord
-from twostroke.engine.drafts.policy import NO_DRAFT, DraftChoice
 from twostroke.engine.request import Request
 from twostroke.golden.lookup import Golden
 

@@ -1,8 +1,5 @@
 """Which heads and columns each rank holds. They need not divide evenly; the first ranks take the larger shares."""
 
-from twostroke.cluster.errors import UserError
-from twostroke.engine.models.spec import AttentionSpec, LayerSpec, MoESpec
-
 
 def shard(count: int, rank: int, ranks: int) -> range:
     each, extra = divmod(count, ranks)
@@ -23,11 +20,3 @@ def head_shard(queries: int, kv: int, rank: int, ranks: int) -> tuple[range, ran
     head, holders = next((head, held) for head in range(kv) if rank in (held := shard(ranks, head, kv)))
     own = shard(group, holders.index(rank), len(holders))
     return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
-
-
-def check_shardable(layer: LayerSpec, ranks: int, owner: str) -> None:
-    heads = "attention heads" if isinstance(layer.attention, AttentionSpec) else "latent attention heads"
-    inner = "columns in each expert" if isinstance(layer.mlp, MoESpec) else "columns in its MLP"
-    for count, what in ((layer.attention.queries, heads), (layer.mlp.inner, inner)):
-        if ranks > count:
-            raise UserError(f"--tp {ranks} is too many ranks: {owner} has only {count} {what}")

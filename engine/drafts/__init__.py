@@ -1,1 +1,1 @@
-"""Draft models, and what the engine asks of a draft policy."""
+"""Drafts: the heads that propose tokens on the device, and lookup in the request itself."""

@@ -9,12 +9,11 @@ from twostroke.checkpoint.hub import read_json, resolve
 from twostroke.checkpoint.tensor_index import fingerprint, list_tensors
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
-from twostroke.engine.distributed.shards import check_shardable
 from twostroke.engine.drafts.layouts import describe_draft, trained_mtp
 from twostroke.engine.drafts.spec import DraftSpec, MtpSpec
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe
-from twostroke.engine.models.spec import Architecture
+from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MoESpec
 
 DUMMY = "dummy"  # in place of a fingerprint
 DUMMY_DRAFT_VOCAB = 32_000
@@ -39,11 +38,11 @@ def read_model_config(settings: Settings, checkpoint: Checkpoint) -> ModelConfig
     identity = DUMMY if settings.load_format == "dummy" else fingerprint(checkpoint.folder)
     draft = _choose_draft(settings, checkpoint.folder, config, target, identity)
     for layer in set(target.layers):
-        check_shardable(layer, settings.tp, "the model")
+        _check_shardable(layer, settings.tp, "the model")
     if draft is None:
         return ModelConfig(target, identity, None, "none" if settings.draft == "none" else "lookup")
     for layer in draft.layers:
-        check_shardable(layer, settings.tp, "the draft")
+        _check_shardable(layer, settings.tp, "the draft")
     schedule = settings.draft_schedule
     if schedule and max(schedule.lengths) > draft.most_drafts:
         longest = max(schedule.lengths)
@@ -101,3 +100,11 @@ def _read_draft(settings: Settings, folder: Path, config: Config, target: Archit
     if identity != DUMMY:
         list_tensors(folder)  # refuses missing and damaged files
     return draft
+
+
+def _check_shardable(layer: LayerSpec, ranks: int, owner: str) -> None:
+    heads = "attention heads" if isinstance(layer.attention, AttentionSpec) else "latent attention heads"
+    inner = "columns in each expert" if isinstance(layer.mlp, MoESpec) else "columns in its MLP"
+    for count, what in ((layer.attention.queries, heads), (layer.mlp.inner, inner)):
+        if ranks > count:
+            raise UserError(f"--tp {ranks} is too many ranks: {owner} has only {count} {what}")

@@ -3,7 +3,7 @@
 A step whose requests need neither has no hooks, and is one recording from its first kernel to its last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from twostroke.cluster.sampling import TokenLogprobs
-from twostroke.engine.request import Request
 from twostroke.engine.runner.plan import Logits, Plan, PlanEntry
 from twostroke.engine.sampling.grammar import GrammarError
 from twostroke.engine.sampling.logits_processor import LogitsProcessor
@@ -42,21 +41,21 @@ class Sampled:
     """One entry's part in a step's hooks, and what they found."""
 
     processor: LogitsProcessor
+    reach: int  # the slot's tokens up to here cover every row's input
     entry: PlanEntry
     first_row: int  # within the step's logits
-    reach: int  # the slot's tokens up to here cover every row's input
     rows: int = 0  # that were processed
     error: str | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: Logprobs | None = None
 
 
-def add_sampling_hooks(plan: Plan, requests: Sequence[Request]) -> dict[Request, Sampled]:
-    """`requests` are those of the plan's entries."""
+def add_sampling_hooks(plan: Plan, processors: Mapping[int, tuple[LogitsProcessor, int]]) -> dict[int, Sampled]:
+    """Both mappings are by slot. With each processor comes the end of its request's rows."""
     sampled, row = {}, 0
-    for request, entry in zip(requests, plan.entries, strict=True):
-        if request.logits_processor and entry.logit_rows:
-            sampled[request] = Sampled(request.logits_processor, entry, row, request.planned)
+    for entry in plan.entries:
+        if entry.slot in processors and entry.logit_rows:
+            sampled[entry.slot] = Sampled(*processors[entry.slot], entry, row)
         row += entry.logit_rows
     if parts := list(sampled.values()):
         plan.before_sampling = partial(_before_sampling, parts)

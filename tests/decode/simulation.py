@@ -7,7 +7,7 @@ from twostroke.cluster.sampling import SamplingParams
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
 from twostroke.decode.speculation.planner import Planner, StepwisePlanner
-from twostroke.engine.drafts.policy import NO_DRAFT
+from twostroke.engine.draft_policy import NO_DRAFT
 from twostroke.engine.request import Request
 from twostroke.golden.lookup import Golden
 

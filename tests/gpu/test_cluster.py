@@ -7,8 +7,8 @@ import pytest
 from tests.gpu.pairs import ON_GPU
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.engine.build import build_engine
 from twostroke.engine.offline import generate
+from twostroke.engine.worker import make_engine
 
 PROMPTS = [list(range(40, 75)), [90, 17, 200]]
 TOKENS = 8
@@ -21,7 +21,7 @@ def test_the_cluster_gives_the_references_tokens(checkpoints):
 
     model, head = checkpoints
     params = [SamplingParams(TOKENS), SamplingParams(TOKENS, temperature=0.8, seed=3)]
-    reference = build_engine(Settings(model=model, kernels="reference", draft="none", kv_tokens=256))
+    reference = make_engine(Settings(model=model, kernels="reference", draft="none", kv_tokens=256))
     expected = dict(generate(reference, PROMPTS, params))
 
     def complete(index):
