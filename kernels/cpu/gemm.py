@@ -192,6 +192,12 @@ def finish_row(a: Any, band: Band, place: int, strip: int, out: Any) -> None:
         put(a, out, strip * STRIP + WIDTH, right)
 
 
+@inline
+def finish_tile(a: Any, band: Band, height: int, strip: int, out: Any) -> None:
+    for place in range(height):
+        finish_row(a, band, place, strip, out + place * a.out_stride)
+
+
 def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
     number, strip = divmod(item, a.strips)
@@ -201,5 +207,5 @@ def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
         for row in range(band.rows):
             stage_row(a, band, row, a.x + (first_row + row) * a.x_stride)
     for tile in range(band.tiles):
-        for place in range(multiply_strip(a, band, tile, strip)):
-            finish_row(a, band, place, strip, a.out + (first_row + tile * band.height + place) * a.out_stride)
+        height = multiply_strip(a, band, tile, strip)
+        finish_tile(a, band, height, strip, a.out + (first_row + tile * band.height) * a.out_stride)
