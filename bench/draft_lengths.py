@@ -28,7 +28,7 @@ FAR_BEHIND = 0.8  # of the best fixed length
 
 
 @dataclass(frozen=True)
-class Arm:
+class Variant:
     url: str
     draft_length: int | None = None
 
@@ -42,7 +42,7 @@ class Trial:
     rounds: int
     texts: dict[tuple[int, int], list[str]] = dataclasses.field(default_factory=dict)
 
-    def compare(self, title: str, arms: Mapping[str, Arm]) -> bool:
+    def compare(self, title: str, arms: Mapping[str, Variant]) -> bool:
         """Print a table. True if the arm named auto reaches the target against each of the others."""
         print(f"\n{title}\nrequests" + "".join(f"{name:>8}" for name in arms) + "  auto/best", flush=True)
         ratios = []
@@ -58,7 +58,7 @@ class Trial:
             print(f"{concurrency:8}{cells}{ratios[-1]:11.2f}", flush=True)
         return min(ratios) >= TARGET
 
-    def _round(self, arms: Mapping[str, Arm], concurrency: int, index: int) -> dict[str, float]:
+    def _round(self, arms: Mapping[str, Variant], concurrency: int, index: int) -> dict[str, float]:
         count = max(concurrency, FEWEST_PROMPTS)
         # Once the prompts run out they come again under a number, so that the rounds of a row all differ.
         options = dataclasses.replace(self.base, num_prompts=count, max_concurrency=concurrency, skip=index * count)
@@ -112,15 +112,15 @@ def run(arguments: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         write_useless_head(settings, Path(folder))
         with temporary_cluster(settings) as url:
-            fixed = {f"K={length}": Arm(url, length) for length in arguments.lengths}
+            fixed = {f"K={length}": Variant(url, length) for length in arguments.lengths}
             names = list(fixed)
             names.insert(len(names) // 2, "auto")  # in the middle, it runs close in time to all the others
-            met = trial.compare("The trained head", {name: fixed.get(name, Arm(url)) for name in names})
+            met = trial.compare("The trained head", {name: fixed.get(name, Variant(url)) for name in names})
         with (
             temporary_cluster(dataclasses.replace(settings, draft="none")) as plain,
             temporary_cluster(dataclasses.replace(settings, draft=folder)) as useless,
         ):
-            return trial.compare("A head of random weights", {"none": Arm(plain), "auto": Arm(useless)}) and met
+            return trial.compare("A head of random weights", {"none": Variant(plain), "auto": Variant(useless)}) and met
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ from twostroke.router.api.openapi import Endpoint, describe
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.dispatcher import Dispatcher
 from twostroke.router.core.overview import ClusterOverview
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 from twostroke.router.page import page_response
 
 _EXPOSED_HEADERS = ("retry-after", "x-request-id", "x-twostroke-acceptance", "x-twostroke-ignored")

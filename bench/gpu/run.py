@@ -30,7 +30,7 @@ PROFILED_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeSpeed:
     tokens_per_second: float
     step_seconds: float
     context: float  # a request's mean length while it was timed
@@ -57,7 +57,7 @@ class Benchmark:
         self._report_attention()
         self._report_generate(plain, prefill)
 
-    def _report_plain(self) -> tuple[dict[int, Decoding], float]:
+    def _report_plain(self) -> tuple[dict[int, DecodeSpeed], float]:
         print("\nno drafts", flush=True)
         workload, engine = self.workload, self._engine(replace(self.settings, draft="none"))
         plain = {requests: self._report_decoding(engine, requests) for requests in workload.batches}
@@ -66,7 +66,7 @@ class Benchmark:
         print(f"  prefill of {workload.long_prompt} tokens: {prefill * 1e3:.1f} ms, {flops / 1e12:.3g} TFLOP/s")
         return plain, prefill
 
-    def _report_drafts(self, plain: dict[int, Decoding]) -> None:
+    def _report_drafts(self, plain: dict[int, DecodeSpeed]) -> None:
         length, acceptance = str(self.workload.drafts), str(self.workload.acceptance)
         print(f"\nMTP head, {length} drafts, SYNTHETIC acceptance length {acceptance}", flush=True)
         engine = self._engine(replace(self.settings, draft="mtp", draft_length=length, acceptance=acceptance))
@@ -94,7 +94,7 @@ class Benchmark:
             outputs(engine.step())
         return time.perf_counter() - start
 
-    def _decode(self, engine: Engine, requests: int) -> Decoding:
+    def _decode(self, engine: Engine, requests: int) -> DecodeSpeed:
         """Timed once every prompt is done, while the batch is full."""
         workload, lengths = self.workload, [0] * requests
 
@@ -125,9 +125,9 @@ class Benchmark:
         while not engine.idle:
             engine.step()
         context = workload.prompt + (before + tokens / 2) / requests
-        return Decoding(tokens / seconds, seconds / steps, context, tokens / requests / steps)
+        return DecodeSpeed(tokens / seconds, seconds / steps, context, tokens / requests / steps)
 
-    def _report_decoding(self, engine: Engine, requests: int, plain: Decoding | None = None) -> Decoding:
+    def _report_decoding(self, engine: Engine, requests: int, plain: DecodeSpeed | None = None) -> DecodeSpeed:
         result = self._decode(engine, requests)
         read = self.sizes.step_values(requests, result.context) * self.kernels.dtype.itemsize / result.step_seconds
         shares = " and ".join(f"{read / rate:.0%} of {name}" for name, rate in self.bandwidths.items())
@@ -150,7 +150,7 @@ class Benchmark:
                 f"  {requests:3} x {new} rows on {keys} keys: {ours * 1e6:.1f} us, {theirs / ours:.2f} x SDPA's speed"
             )
 
-    def _report_generate(self, plain: dict[int, Decoding], prefill: float) -> None:
+    def _report_generate(self, plain: dict[int, DecodeSpeed], prefill: float) -> None:
         print("\ntransformers' generate, against no drafts", flush=True)
         release_memory()
         peer = Generate(self.kernels, self.workload)

@@ -13,10 +13,7 @@ from twostroke.kernels.interface import Rows
 class Model(Protocol):
     hidden_size: int
     vocab_size: int
-
-    @property
-    def screens(self) -> bool:
-        """Whether `peaks_only` saves any work."""
+    screens: bool  # whether `peaks_only` saves any work
 
     @property
     def cached_layers(self) -> Sequence[CachedLayer]:

@@ -25,10 +25,7 @@ class Transformer:
         self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
         self.norm = load.norm("model.norm")
         self.output = OutputLayer(load, self.output_weight(), screened=True)
-
-    @property
-    def screens(self) -> bool:
-        return self.output.screen is not None
+        self.screens = self.output.screen is not None
 
     def output_weight(self) -> Tensor:
         return self._weights.take(self._output_name, self.vocab_size, self.hidden_size)

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 
 _TYPES = {
     401: "authentication_error",

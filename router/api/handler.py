@@ -19,7 +19,7 @@ from twostroke.router.api.response import GenerationResponse, ResponseWriter, du
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.dispatcher import Dispatcher
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from twostroke.cluster.messages import Output
 from twostroke.router.api.errors import ErrorBody, error_body, error_response
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
-from twostroke.router.core.stream import DispatchError, Stream
+from twostroke.router.core.dispatcher import Stream
+from twostroke.router.core.sequence import DispatchError
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from twostroke.router.api.errors import invalid
 from twostroke.router.api.grammar import Constraint
 from twostroke.router.api.protocol import GenerationRequest
 from twostroke.router.api.served_model import ServedModel, too_long
-from twostroke.router.core.stream import SequenceRequest
+from twostroke.router.core.sequence import SequenceRequest
 
 _BIAS_BYTES = 16
 _COLDEST = 1e-5  # a lower temperature is greedy: dividing by it could overflow

@@ -13,7 +13,7 @@ from twostroke.router.core.journal import MOST_CRASHES, Audit, JournalEntry, Sta
 from twostroke.router.core.membership import Member, Membership
 from twostroke.router.core.metrics import Metrics
 from twostroke.router.core.placement import Placement
-from twostroke.router.core.stream import DispatchError, SequenceRequest
+from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
@@ -15,7 +15,7 @@ from twostroke.router.core.coordinator import Coordinator
 from twostroke.router.core.exchange import Exchange
 from twostroke.router.core.metrics import Metrics
 from twostroke.router.core.overview import ClusterOverview, by_name, overview
-from twostroke.router.core.stream import DispatchError, SequenceRequest, Stream
+from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,63 @@ KEEP_ALIVE_SECONDS = 10.0
 MOST_UNREAD_EVENTS = 1024  # for each unfinished request of a stream; then its requests give up their pages
 MOST_PAUSED_SECONDS = 300.0
 RETRY_AFTER_SECONDS = 1
+
+
+class Stream:
+    """The text of one client's requests, in order within each request."""
+
+    def __init__(
+        self, requests: Iterable[str], on_close: Callable[["Stream"], None], on_drained: Callable[["Stream"], None]
+    ) -> None:
+        self.unfinished = set(requests)
+        self.backlog: list[Output] = []
+        self.paused_at: float | None = None  # set while the client is too far behind
+        self.quiet_ticks = 0
+        self._error: DispatchError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._on_close = on_close
+        self._on_drained = on_drained
+
+    @property
+    def done(self) -> bool:
+        """Every request has finished, and all its text has been read."""
+        return not self.unfinished and not self.backlog and self._error is None
+
+    async def read(self) -> list[Output]:
+        """Return all text that has come since the last call, waiting if there is none.
+
+        The list is empty when a keep-alive is due. Raises `DispatchError` once the text before a failure is read.
+        """
+        if not self.backlog and self.unfinished and self._error is None:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        self.quiet_ticks = 0
+        if not self.backlog and self._error is not None:
+            raise self._error
+        texts, self.backlog = self.backlog, []
+        if self.paused_at is not None:
+            self._on_drained(self)
+        return texts
+
+    def close(self) -> None:
+        """Cancel what is unfinished, everywhere. Call it on every way out; twice does no harm."""
+        self._on_close(self)
+        self.wake()
+
+    def put(self, text: Output) -> None:
+        self.backlog.append(text)
+        if text.finish is not None:
+            self.unfinished.discard(text.request)
+        self.wake()
+
+    def fail(self, error: DispatchError) -> None:
+        self._error = self._error or error
+        self.close()
+
+    def wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
 
 
 class Dispatcher:

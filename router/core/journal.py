@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from twostroke.cluster.messages import Cancel, Held, Inventory
 from twostroke.cluster.pages import PageHashes
 from twostroke.router.core.membership import Member
-from twostroke.router.core.stream import SequenceRequest
+from twostroke.router.core.sequence import SequenceRequest
 
 
 class Stage(enum.Enum):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.plain_http import send
 from tests.support.scripted import KEEP_ALIVE, scripted_router
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

@@ -12,7 +12,7 @@ from twostroke.cluster.network import Network, send
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.router.core import dispatcher as dispatching
-from twostroke.router.core.stream import DispatchError, SequenceRequest
+from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 
 class Peer:

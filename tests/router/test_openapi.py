@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from tests.support.plain_http import send
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.scripted import scripted_router
-from twostroke.router.core.stream import DispatchError
+from twostroke.router.core.sequence import DispatchError
 
 HTML = '<img src=x onerror="window.ran = 1"><script>window.ran = 1</script><b>&amp;</b>'
 expect.set_options(timeout=60_000)

@@ -5,7 +5,7 @@ from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.core.journal import JournalEntry
 from twostroke.router.core.membership import Member
 from twostroke.router.core.placement import Placement
-from twostroke.router.core.stream import SequenceRequest
+from twostroke.router.core.sequence import SequenceRequest
 
 
 def workers(placement, role, count, cache_pages=1000):

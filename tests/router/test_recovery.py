@@ -9,7 +9,7 @@ from tests.support.fake_runner import MODELS
 from tests.support.simulated_cluster import POISON, World, expected_output
 from twostroke.cluster import messages as m
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.router.core.stream import SequenceRequest
+from twostroke.router.core.sequence import SequenceRequest
 from twostroke.text.detokenizer import TokenBytes
 
 

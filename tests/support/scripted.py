@@ -14,7 +14,8 @@ from twostroke.cluster.messages import Output
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
-from twostroke.router.core.stream import DispatchError, Stream
+from twostroke.router.core.dispatcher import Stream
+from twostroke.router.core.sequence import DispatchError
 from twostroke.text.detokenizer import Detokenizer
 
 KEEP_ALIVE = object()
