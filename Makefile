@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 
-.PHONY: help install serve test lint format chaos fuzz-api test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers tree
+.PHONY: help install serve test lint format chaos fuzz-api test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -54,7 +54,7 @@ test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network nam
 	scripts/apt-install.sh iproute2 munge slurm-wlm
 	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/e2e/hosts/test_slurm.py $(ARGS)
 
-# These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs torch, triton and pytest.
+# These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs the server's packages and pytest.
 test-gpu: tree ## Test the kernels and the engine on a GPU
 	TRITON_INTERPRET=0 PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m pytest -q $(GPU_JOBS) --confcutdir=tests/gpu tests/gpu $(ARGS)
 
@@ -66,6 +66,9 @@ compile-gpu: $(VENV)/.installed-test ## Compile every Triton kernel for every GP
 
 bench-peers: $(VENV)/.installed-test ## Benchmark beside llama.cpp and vLLM
 	$(BIN)/python -m twostroke.bench.peers $(ARGS)
+
+compare: $(VENV)/.installed-test ## Compare with the checkout in OTHER; ARGS is text, speed or files
+	$(BIN)/python -m tests.released.compare $(OTHER) $(ARGS)
 
 # The package in its installed shape, made of links.
 tree:

@@ -68,7 +68,9 @@ class Settings:
 
     kernels: Literal["auto", "reference", "cpu", "gpu"] = flag("auto", ENGINE, "auto takes the device's tuned set.")
     reproducible: bool = flag(False, ENGINE, "On a GPU, make the text independent of the batch, as it is on a CPU.")
-    activations: Literal["auto", "float32", "bfloat16"] = flag("auto", ENGINE, "Input precision of CPU products.")
+    activations: Literal["auto", "float32", "bfloat16"] = flag(
+        "auto", ENGINE, "Input precision of GEMMs; on a GPU, of weights and KV too."
+    )
     kv_dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = flag("auto", ENGINE, "KV cache precision.")
     kv_tokens: int | None = flag(None, ENGINE, "Tokens in a worker's KV pool. Default: by memory.", low=PAGE_TOKENS)
     prefix_cache_tokens: int | None = flag(None, ENGINE, "Most tokens kept only for reuse; 0 turns the cache off.")

@@ -1,7 +1,7 @@
 """A runner that keeps the target's states as it generates, so that the target never runs over an answer twice."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -16,7 +16,7 @@ from twostroke.engine.runner.runner import Runner
 from twostroke.kernels.interface import Rows
 
 
-class _Tapped:
+class _AuxRecorder:
     """A model that also leaves the inputs of some layers in `values`, side by side."""
 
     def __init__(self, model: Model, layers: Sequence[int], values: Tensor) -> None:
@@ -26,57 +26,46 @@ class _Tapped:
         return getattr(self._model, name)
 
     def forward(
-        self, rows: Rows, caches: Sequence[LayerCache], work: Workspace, hidden: Tensor, taps: Mapping[int, Tensor]
+        self,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        work: Workspace,
+        hidden: Tensor,
+        aux_states: Mapping[int, Tensor],
     ) -> None:
         columns = self.values[: len(rows)].split(self._model.hidden_size, dim=1)
         self._model.forward(rows, caches, work, hidden, dict(zip(self._layers, columns, strict=False)))
 
 
-@dataclass
-class _Recording:
-    tokens: list[int]
-    states: list[Tensor] = field(default_factory=list)
-
-
 class RecordingRunner(Runner):
-    """Requests are told apart by their seeds. The engine must not overlap steps, nor cache pages that none uses."""
+    """Requests are told apart by their seeds. The engine must have no prefix cache, so that it computes all."""
 
-    def __init__(self, plain: Runner, pages: int, taps: Sequence[int]) -> None:
+    def __init__(self, plain: Runner, pages: int, aux_layers: Sequence[int]) -> None:
         """Takes over the model of `plain`, a runner without a draft."""
         kernels, model = plain.kernels, plain.model
-        self._taps = kernels.zeros(
-            kernels.bucket(plain.limits.rows), len(taps) * model.hidden_size, dtype=kernels.dtype
+        self._aux_states = kernels.zeros(
+            kernels.bucket(plain.limits.rows), len(aux_layers) * model.hidden_size, dtype=kernels.dtype
         )
-        tapped = cast(Model, _Tapped(model, taps, self._taps))
-        super().__init__(kernels, tapped, None, replace(plain.limits, pages=pages), plain.identity)
-        self._by_slot: dict[int, _Recording] = {}
-        self._by_seed: dict[int, _Recording] = {}
+        recorder = cast(Model, _AuxRecorder(model, aux_layers, self._aux_states))
+        super().__init__(kernels, recorder, None, replace(plain.limits, pages=pages), plain.identity)
+        self._by_slot: dict[int, list[Tensor]] = {}
+        self._by_seed: dict[int, list[Tensor]] = {}
 
     def open(
         self, slot: int, tokens: Sequence[int], sampling: SamplingParams, length: int = 0, write_from: int = 0
     ) -> None:
         super().open(slot, tokens, sampling, length, write_from)
-        recording = _Recording(list(tokens), [self._shared_states(tokens[:length])] if length else [])
-        self._by_slot[slot] = self._by_seed[sampling.seed] = recording
+        self._by_slot[slot] = self._by_seed[sampling.seed] = []
 
     def step(self, plan: Plan) -> PendingStep:
         pending = super().step(plan)
         sizes = [entry.known for entry in plan.entries]
         rows = sum(sizes)
-        states = torch.cat([self.features(rows), self._taps[:rows]], dim=1).to("cpu", torch.bfloat16)
-        emitted = pending()
-        for entry, part, tokens in zip(plan.entries, states.split(sizes), emitted, strict=True):
-            self._by_slot[entry.slot].states.append(part)
-            self._by_slot[entry.slot].tokens += tokens
-        return lambda: emitted
+        states = torch.cat([self.features(rows), self._aux_states[:rows]], dim=1).to("cpu", torch.bfloat16)
+        for entry, part in zip(plan.entries, states.split(sizes), strict=True):
+            self._by_slot[entry.slot].append(part)
+        return pending
 
     def take(self, seed: int) -> Tensor:
-        """The states of a request that has ended: [tokens - 1, hidden + taps * hidden]."""
-        return torch.cat(self._by_seed.pop(seed).states)
-
-    def _shared_states(self, prefix: Sequence[int]) -> Tensor:
-        """A prefix whose pages are shared is not computed again, so its states come from whoever computed it."""
-        for other in self._by_slot.values():
-            if other.tokens[: len(prefix)] == list(prefix) and sum(map(len, other.states)) >= len(prefix):
-                return torch.cat(other.states)[: len(prefix)].clone()
-        raise AssertionError("the engine reused pages that no running request holds")
+        """The states of a request that has ended: [tokens - 1, hidden + aux layers * hidden]."""
+        return torch.cat(self._by_seed.pop(seed))

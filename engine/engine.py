@@ -17,7 +17,7 @@ from twostroke.engine.runner.plan import Executor, PendingStep
 from twostroke.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarError
 from twostroke.engine.sampling.logits_processor import LogitsProcessor, needs_processor
 from twostroke.engine.sampling.sampler import Sampled, add_sampling_hooks
-from twostroke.engine.scheduler import Batch, Scheduler
+from twostroke.engine.scheduler import ScheduledBatch, Scheduler
 from twostroke.engine.stats import Counters, Gauges
 
 # After an `Output` with `finish`, a `Dropped` or a `Failed`, the engine has forgotten the request.
@@ -26,7 +26,7 @@ Event = Output | Reserved | Dropped | Failed
 
 @dataclass(slots=True)
 class InFlightBatch:
-    batch: Batch
+    batch: ScheduledBatch
     sampled: dict[int, Sampled]  # by slot
     result: PendingStep
 
@@ -192,7 +192,7 @@ class Engine:
 
     # Run
 
-    def _run(self, batch: Batch) -> InFlightBatch:
+    def _run(self, batch: ScheduledBatch) -> InFlightBatch:
         requests = batch.decoding + [request for request, _, _ in batch.chunks]
         processors = {each.slot: (each.logits_processor, each.planned) for each in requests if each.logits_processor}
         sampled = add_sampling_hooks(batch.plan, processors) if processors else {}

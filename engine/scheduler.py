@@ -18,7 +18,7 @@ _by_rank = attrgetter("rank")
 
 
 @dataclass(slots=True)
-class Batch:
+class ScheduledBatch:
     """One step. The plan's entries are the decoding requests, then the prompt chunks."""
 
     plan: Plan
@@ -44,7 +44,7 @@ class Scheduler:
         self._lookahead = max(self._drafts + 1, executor.draft_block if policy else 1)
         self._free_slots = list(reversed(range(min(limits.slots, limits.rows))))
 
-    def schedule(self) -> Batch | None:
+    def schedule(self) -> ScheduledBatch | None:
         decoding = self._grow_running()
         self.admit()
         spare = self._executor.limits.rows - len(decoding)
@@ -56,7 +56,7 @@ class Scheduler:
         drafting = [entry for entry, choice in zip(entries, choices, strict=True) if choice.in_step]
         entries += [self._plan_chunk(request, rows) for request, rows in chunks]
         plan = Plan(entries, [entry.slot for entry in drafting], max((entry.drafts for entry in drafting), default=0))
-        return Batch(plan, decoding, choices, [(request, rows, request.planned) for request, rows in chunks])
+        return ScheduledBatch(plan, decoding, choices, [(request, rows, request.planned) for request, rows in chunks])
 
     def enqueue(self, request: Request) -> None:
         request.phase = Phase.WAITING

@@ -12,7 +12,8 @@ SHARING_CLUSTERS = [
     "bench/test_sweep.py",
     "cli/test_chat.py",
     "deploy/test_deploy_files.py",
-    *(f"e2e/test_{name}.py" for name in ("disaggregation", "operation", "serve")),
+    *(f"e2e/test_{name}.py" for name in ("disaggregation", "kv_cache", "operation", "serve")),
+    "released/test_http.py",
     *(f"router/test_{name}.py" for name in ("openai", "openapi", "page", "structured")),
 ]
 # A worker takes one of these lines at a time, and then the other files one by one, so that both end together.

@@ -97,9 +97,9 @@ def print_points(points: Sequence[Point]) -> None:
     """`Text` has one letter for each distinct set of answers at a concurrency."""
     rows = []
     for point in sorted(points, key=lambda point: point.concurrency):
-        rivals = [other for other in points if other.concurrency == point.concurrency]
-        best = max(other.height for other in rivals if other.synthetic == point.synthetic)
-        texts = list(dict.fromkeys(other.text for other in rivals))
+        others = [other for other in points if other.concurrency == point.concurrency]
+        best = max(other.height for other in others if other.synthetic == point.synthetic)
+        texts = list(dict.fromkeys(other.text for other in others))
         rows.append(
             (
                 _name(point),

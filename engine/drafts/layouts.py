@@ -64,7 +64,7 @@ def _eagle3(folder: Path, config: Config, target: Architecture) -> Eagle3Spec:
         eps=spec.eps,
         vocab=config.whole("draft_vocab_size", target.vocab, high=target.vocab),
         layers=spec.layers,
-        aux_layers=_checked_taps(aux_layers or sorted([2, depth // 2, depth - 3]), config, target),
+        aux_layers=_checked_aux_layers(aux_layers or sorted([2, depth // 2, depth - 3]), config, target),
         norm_before_residual=config.switch("norm_before_residual"),
         norm_before_fc=config.switch("norm_before_fc"),
         fc_norm=config.switch("fc_norm"),
@@ -95,7 +95,7 @@ def _dspark(folder: Path, config: Config, target: Architecture) -> DsparkSpec:
         eps=spec.eps,
         vocab=config.whole("draft_vocab_size", target.vocab, high=target.vocab),
         layers=spec.layers,
-        aux_layers=_checked_taps(aux_layers, config, target),
+        aux_layers=_checked_aux_layers(aux_layers, config, target),
         block=config.whole("block_size", low=1 if from_anchor else 2, high=LONGEST_BLOCK),
         mask_token=config.whole("mask_token_id", low=0, high=target.vocab - 1),
         from_anchor=from_anchor,
@@ -120,11 +120,11 @@ def _body(config: Config, target: Architecture) -> Config:
     return body
 
 
-def _checked_taps(aux_layers: list[int], config: Config, target: Architecture) -> tuple[int, ...]:
+def _checked_aux_layers(aux_layers: list[int], config: Config, target: Architecture) -> tuple[int, ...]:
     if (
         not aux_layers
         or len(set(aux_layers)) < len(aux_layers)
-        or not all(0 <= tap <= len(target.layers) for tap in aux_layers)
+        or not all(0 <= layer <= len(target.layers) for layer in aux_layers)
     ):
         raise config.fault(
             f"the draft was made for another model: it reads the inputs of layers {shown(aux_layers)}, "

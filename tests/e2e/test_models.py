@@ -15,7 +15,7 @@ from tests.support.tiny_families import load_oracle
 
 PROMPTS = [some_tokens(length, seed=length) for length in (1, 32, 75)]
 SMALL = {"step_tokens": 32, "max_running": 8, "kv_tokens": 4096, "local_prefill_tokens": 0}
-TAPS = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+AUX_LAYERS = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
 
 
 def request(prompt, count, **more):
@@ -58,7 +58,7 @@ def test_greedy_tokens_match_transformers(family, tmp_path, name, kind, settings
     folder, oracle = family(name)
     draft = "auto"
     if kind == "eagle3":
-        draft = write_eagle3(tmp_path, folder, "speculators", **TAPS)
+        draft = write_eagle3(tmp_path, folder, "speculators", **AUX_LAYERS)
     elif kind == "dspark":
         draft = write_dspark(tmp_path, folder)
     with start_cluster(folder, draft=draft, **SMALL, **settings) as cluster:

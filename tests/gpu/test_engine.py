@@ -96,7 +96,7 @@ def test_other_models_and_drafts_match_the_reference(tmp_path, kind, monkeypatch
     else:
         model = write_model(tmp_path / "model", num_hidden_layers=2 if kind == "eagle3" else 3)
         if kind == "eagle3":
-            write_eagle3(tmp_path / "draft", model, "deepspec", tap_count=2, target_layer_ids=[0, 1])
+            write_eagle3(tmp_path / "draft", model, "deepspec", aux_count=2, target_layer_ids=[0, 1])
         else:
             write_dspark(tmp_path / "draft", model, target_layer_ids=[0, 1, 2])
         ours, reference = both(model, tmp_path / "draft")

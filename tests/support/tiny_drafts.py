@@ -57,7 +57,7 @@ def save(folder, config, tensors, dtype):
     return folder
 
 
-def write_eagle3(folder, model, layout="specforge", dtype=torch.float32, tap_count=3, **changes):
+def write_eagle3(folder, model, layout="specforge", dtype=torch.float32, aux_count=3, **changes):
     """`layout` is specforge, speculators or deepspec. `changes` go into its config."""
     torch.manual_seed(2)
     body, layers, embedding, output = read_target(model)
@@ -67,7 +67,7 @@ def write_eagle3(folder, model, layout="specforge", dtype=torch.float32, tap_cou
     for name in "qkv":
         key = f"{prefix}self_attn.{name}_proj.weight"
         tensors[key] = matrix(len(tensors[key]), 2 * hidden)
-    tensors |= {"fc.weight": matrix(hidden, tap_count * hidden), "norm.weight": scale(hidden)}
+    tensors |= {"fc.weight": matrix(hidden, aux_count * hidden), "norm.weight": scale(hidden)}
     tensors[f"{prefix}hidden_norm.weight"] = scale(hidden)
     if layout == "deepspec":
         tensors |= head_norms(prefix) | {"embed_tokens.weight": embedding, "lm_head.weight": output}
@@ -87,9 +87,9 @@ def write_eagle3(folder, model, layout="specforge", dtype=torch.float32, tap_cou
         config["transformer_layer_config"] = body
         tensors["embed_tokens.weight"] = embedding + 0.1 * torch.randn_like(embedding)
         if changes.get("norm_before_fc"):
-            tensors["input_norm.weight"] = scale(tap_count * hidden)
+            tensors["input_norm.weight"] = scale(aux_count * hidden)
         if changes.get("fc_norm"):
-            tensors |= {f"fc_norm.{index}.weight": scale(hidden) for index in range(tap_count)}
+            tensors |= {f"fc_norm.{index}.weight": scale(hidden) for index in range(aux_count)}
     return save(folder, config | {"draft_vocab_size": len(token_ids)} | changes, tensors, dtype)
 
 

@@ -102,11 +102,11 @@ def native_mtp(mtp, model, hidden_states, tokens, drafts):
     return chain(hidden_states[-1], tokens, drafts, step)
 
 
-def eagle3(folder, taps, model, hidden_states, tokens, drafts):
+def eagle3(folder, aux_layers, model, hidden_states, tokens, drafts):
     head = Plain(folder)
     prefix = "midlayer." if "midlayer.hidden_norm.weight" in head.tensors else "layers.0."
     table = head.tensors.get("embed_tokens.weight", model.model.embed_tokens.weight)
-    streams = [hidden_states[tap] for tap in taps]
+    streams = [hidden_states[aux] for aux in aux_layers]
     if head.config.get("fc_norm"):
         streams = [head.norm(f"fc_norm.{index}", stream) for index, stream in enumerate(streams)]
     features = torch.cat(streams, dim=-1)
@@ -125,11 +125,11 @@ def eagle3(folder, taps, model, hidden_states, tokens, drafts):
     return chain(head.linear("fc", features), tokens, drafts, step)
 
 
-def dspark(folder, taps, model, hidden_states, tokens, drafts):
+def dspark(folder, aux_layers, model, hidden_states, tokens, drafts):
     """Gives each depth's confidence too, if there is a head for it."""
     head = Plain(folder)
     config = head.config
-    context = head.norm("hidden_norm", head.linear("fc", torch.cat([hidden_states[tap] for tap in taps], dim=-1)))
+    context = head.norm("hidden_norm", head.linear("fc", torch.cat([hidden_states[aux] for aux in aux_layers], dim=-1)))
     x = head.tensors["embed_tokens.weight"][[tokens[-1]] + [config["mask_token_id"]] * (config["block_size"] - 1)]
     for index in range(head.body["num_hidden_layers"]):
         normed = head.norm(f"layers.{index}.input_layernorm", x)

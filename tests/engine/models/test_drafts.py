@@ -76,9 +76,9 @@ def build(family, tiny_model, tiny_head, tmp_path):
         if kind == "native":
             return folder, "auto", model, partial(plain.native_mtp, mtp_oracle(model))
         if kind == "eagle3":
-            layout, taps, config = EAGLE3[variant]
-            write_eagle3(tmp_path, folder, layout, tap_count=len(taps), **config)
-            return folder, tmp_path, model, partial(plain.eagle3, tmp_path, taps)
+            layout, aux_layers, config = EAGLE3[variant]
+            write_eagle3(tmp_path, folder, layout, aux_count=len(aux_layers), **config)
+            return folder, tmp_path, model, partial(plain.eagle3, tmp_path, aux_layers)
         write_dspark(tmp_path, folder, **DSPARK[variant])
         return folder, tmp_path, model, partial(plain.dspark, tmp_path, (0, 1, 6))
 
