@@ -1,4 +1,4 @@
-"""ruamel.yaml's safe loader, with limits, and with patience for text that was pasted or indented with tabs.
+"""ruamel.yaml's safe loader, with limits. It also reads text that was pasted, or indented with tabs.
 
 Only true and false are booleans, so `on` stays a word. `1:30` and dates stay text, `010` is ten and `1e-3` is a number.
 """

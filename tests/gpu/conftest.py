@@ -1,4 +1,4 @@
-"""These tests run on Triton's interpreter or, with TRITON_INTERPRET=0, on a GPU. They need no server packages."""
+"""These tests run on Triton's interpreter or, with TRITON_INTERPRET=0, on a GPU."""
 
 import os
 

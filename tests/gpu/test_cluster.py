@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gpu.pairs import ON_GPU
+from tests.support.clusters import start_cluster
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.engine.offline import generate
@@ -15,10 +16,6 @@ TOKENS = 8
 
 
 def test_the_cluster_gives_the_references_tokens(checkpoints):
-    for package in ("fastapi", "pydantic", "uvicorn", "zmq"):
-        pytest.importorskip(package)
-    from tests.support.clusters import start_cluster
-
     model, head = checkpoints
     params = [SamplingParams(TOKENS), SamplingParams(TOKENS, temperature=0.8, seed=3)]
     reference = make_engine(Settings(model=model, kernels="reference", draft="none", kv_tokens=256))
