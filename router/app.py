@@ -22,7 +22,8 @@ from twostroke.router.api.anthropic.messages import (
     prepare_messages,
 )
 from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest
-from twostroke.router.api.chat.prompt import ChatFormat, prepare_chat
+from twostroke.router.api.chat.format import ChatFormat
+from twostroke.router.api.chat.prompt import prepare_chat
 from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.router.api.errors import ApiError, ErrorBody, error_response
 from twostroke.router.api.handler import GenerationRoute, PostHandler, TokenizerRoute

@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.gpu.pairs import ON_GPU
 from tests.support.clusters import start_cluster
 from twostroke.cluster.sampling import SamplingParams

@@ -12,7 +12,8 @@ from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.body import validate
-from twostroke.router.api.chat.prompt import ChatFormat, prepare_chat
+from twostroke.router.api.chat.format import ChatFormat
+from twostroke.router.api.chat.prompt import prepare_chat
 from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.router.api.errors import ApiError
 from twostroke.router.api.openai.completions import CompletionRequest, prepare_completion

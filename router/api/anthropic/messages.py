@@ -7,7 +7,8 @@ from typing_extensions import TypedDict
 
 from twostroke.cluster.messages import Output
 from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest, as_chat_request
-from twostroke.router.api.chat.prompt import ChatFormat, PreparedChat, parse_tool_arguments, prepare_chat
+from twostroke.router.api.chat.format import ChatFormat, parse_tool_arguments
+from twostroke.router.api.chat.prompt import PreparedChat, prepare_chat
 from twostroke.router.api.chat.reply_parser import PartKind, ReplyParser, ReplyPart
 from twostroke.router.api.errors import ErrorBody, ErrorDetails
 from twostroke.router.api.protocol import JsonObject

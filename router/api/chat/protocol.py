@@ -6,7 +6,8 @@ from pydantic import model_validator
 
 from twostroke.router.api import limits
 from twostroke.router.api.body import Schema
-from twostroke.router.api.protocol import GenerationRequest, JsonObject, Name, PositiveCount, TopLogprobs, items
+from twostroke.router.api.chat.tools import Tool, ToolCall, ToolChoice
+from twostroke.router.api.protocol import GenerationRequest, JsonObject, PositiveCount, TopLogprobs, items
 
 
 class TextPart(Schema):
@@ -21,16 +22,6 @@ class TextPart(Schema):
         return self
 
 
-class FunctionCall(Schema):
-    name: Name
-    arguments: str | JsonObject | None = None
-
-
-class ToolCall(Schema):
-    id: str | None = None
-    function: FunctionCall
-
-
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], items(limits.CONTENT_PARTS)] | None = None
@@ -39,27 +30,6 @@ class ChatMessage(Schema):
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], items(limits.TOOLS)] | None = None
     tool_call_id: str | None = None
-
-
-class Function(Schema):
-    name: Name
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool | None = None
-
-
-class Tool(Schema):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedFunction(Schema):
-    name: Name
-
-
-class NamedToolChoice(Schema):
-    type: Literal["function"] = "function"
-    function: NamedFunction
 
 
 ChatMessages = Annotated[list[ChatMessage], items(limits.MESSAGES, 1)]
@@ -78,6 +48,6 @@ class ChatRequest(GenerationRequest, TemplateOptions):
     max_tokens: PositiveCount | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     return_draft_characters: bool | None = None

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from twostroke.router.api.chat.protocol import Function
 from twostroke.router.api.chat.scanner import Scanner, Scanning, discard
+from twostroke.router.api.chat.tools import Function
 from twostroke.router.api.grammar import Constraint, json_rule, quote
 
 

@@ -3,7 +3,7 @@
 from typing_extensions import TypedDict
 
 from twostroke.router.api.body import RequestBody
-from twostroke.router.api.chat.prompt import ChatFormat
+from twostroke.router.api.chat.format import ChatFormat
 from twostroke.router.api.chat.protocol import ChatMessages, TemplateOptions
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.protocol import TokenIds
