@@ -40,12 +40,14 @@ class StreamOptions(Schema):
 
 
 class NamedSchema(Schema):
-    schema_: JsonObject = Field(alias="schema")
+    schema_: JsonObject | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: JsonObject | None = Field(None, alias="schema")  # llama.cpp's place for it, beside `json_object`
 
 
 class StructuredOutputs(Schema):
