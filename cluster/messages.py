@@ -208,6 +208,7 @@ class Join:
     max_length: int = 0  # the longest prompt and output together that can ever fit
     cache_pages: int = 0  # the most that its prefix cache can hold
     details: dict[str, str] = field(default_factory=dict)  # shown in /cluster
+    slots: int = 0  # the most requests that it runs at once
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ class SamplingParams:
     grammar: str | None = None  # as llguidance's `grammar_from` or `LLMatcher.grammar_from_*` return it
     thinking: bool | None = None  # selects the golden row; None is the server's `--thinking`
     draft_length: int | None = None  # a fixed length for this request alone, for measurements; the text is the same
+    priority: int = 0  # lower values are admitted first and preempted last; the text is the same
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ class Engine:
         self.compiling: dict[Request, Future[Grammar]] = {}  # these join the scheduler's queue afterwards
         self.counters = Counters(accepted_per_position=[0] * (policy.longest if policy else 0))
         self._scheduler = Scheduler(executor, self.cache, policy)
-        self.max_length = self._scheduler.max_length
+        self.max_length, self.slots = self._scheduler.max_length, self._scheduler.slots
         self._grammars = grammars
         self._constrained = 0  # requests with a grammar
         self._events: list[tuple[Job, Event]] = []
@@ -69,7 +69,8 @@ class Engine:
             return None
         self.cancel(job.request)
         params, tokens = job.params, [*job.prompt, *job.output]
-        end, rank = min(len(job.prompt) + params.max_tokens, self.max_length), (job.arrival, next(self._serial))
+        end = min(len(job.prompt) + params.max_tokens, self.max_length)
+        rank = (params.priority, job.arrival, next(self._serial))
         kv = self.cache.new_request(job.cache_salt, job.parent or job.request)
         request = Request(job, tokens, len(job.prompt), params, end, rank, remote, prefill_only, kv)
         if params.prompt_logprobs is not None and not job.output:

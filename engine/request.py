@@ -27,7 +27,7 @@ class Request:
     prompt_length: int
     params: SamplingParams
     end: int  # the most tokens it may come to, by `max_tokens` or the context
-    rank: tuple[float, int]  # the lowest is the oldest
+    rank: tuple[int, float, int]  # priority, arrival, serial: the lowest is served first
     remote: bool = False  # a prefill worker computes its prompt
     prefill_only: bool = False  # a decode worker goes on with it
     kv: RequestKV = field(default_factory=RequestKV)

@@ -33,6 +33,7 @@ class Scheduler:
     def __init__(self, executor: Executor, cache: KVCacheManager, policy: DraftPolicy | None) -> None:
         limits = executor.limits
         self.max_length = min(limits.tokens, cache.layout.max_length)
+        self.slots = min(limits.slots, limits.rows)
         self.waiting: list[Request] = []  # these three have the oldest first
         self.running: list[Request] = []
         self._prefilling: list[Request] = []
@@ -42,7 +43,7 @@ class Scheduler:
         self._drafts = policy.longest if policy else 0
         # A block draft writes its whole block, however few drafts are verified.
         self._lookahead = max(self._drafts + 1, executor.draft_block if policy else 1)
-        self._free_slots = list(reversed(range(min(limits.slots, limits.rows))))
+        self._free_slots = list(reversed(range(self.slots)))
 
     def schedule(self) -> ScheduledBatch | None:
         decoding = self._grow_running()

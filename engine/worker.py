@@ -129,7 +129,9 @@ def run_worker(settings: Settings, role: m.Role, build: Callable[[Settings], Eng
             pages = min(pages, settings.prefix_cache_tokens // PAGE_TOKENS)
         serving = {"acceptance": settings.acceptance} if role == "decode" else {}
         join = loop.introduction(dataclasses.replace(identity.fingerprint, serving=serving), connector.addresses)
-        join = dataclasses.replace(join, max_length=engine.max_length, cache_pages=pages, details=identity.details)
+        join = dataclasses.replace(
+            join, max_length=engine.max_length, cache_pages=pages, details=identity.details, slots=engine.slots
+        )
         loop.run(kind(engine, connector, loop), join)
     finally:
         engine.close()

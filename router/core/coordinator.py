@@ -89,7 +89,7 @@ class Coordinator:
         self._admit_waiting(now)
         self._see_off_leavers(now)
         if role := self.missing_role:
-            for entry in self._queue.oldest_first():
+            for entry in self._queue.in_order():
                 if now - entry.waiting_since >= self._worker_wait:
                     self._fail(entry, 503, "no_worker", f"no {role} worker became ready within {self._worker_wait:g} s")
         self._audit.serial += 1
@@ -219,7 +219,7 @@ class Coordinator:
 
     def _admit_waiting(self, now: float) -> None:
         if not self.missing_role:
-            for entry in self._queue.oldest_first():
+            for entry in self._queue.in_order():
                 entry.waiting_since = now
                 self._admit(entry)
 
@@ -283,7 +283,7 @@ class Coordinator:
         self._placement.remove(member)
 
     def _entries_of(self, member: Member) -> list[JournalEntry]:
-        return sorted((self.journal[request] for request in member.requests), key=lambda entry: entry.arrived_at)
+        return sorted((self.journal[request] for request in member.requests), key=lambda entry: entry.rank)
 
 
 def _job(entry: JournalEntry) -> m.Job:

@@ -52,6 +52,11 @@ class JournalEntry:
         return self.request.id
 
     @property
+    def rank(self) -> tuple[int, float]:
+        """The lowest is served first."""
+        return self.request.params.priority, self.arrived_at
+
+    @property
     def members(self) -> list[Member]:
         return [member for member in (self.decode, self.prefill, self.detokenizer) if member is not None]
 
@@ -76,8 +81,8 @@ class WaitingQueue:
         self._waiting.add(entry)
         self.queued.add(entry)
 
-    def oldest_first(self) -> list[JournalEntry]:
-        return sorted(self._waiting, key=lambda entry: entry.arrived_at)
+    def in_order(self) -> list[JournalEntry]:
+        return sorted(self._waiting, key=lambda entry: entry.rank)
 
     def let_through(self, entry: JournalEntry) -> bool:
         """False if it must wait: a last chance is taken apart from other suspects, so only the guilty one fails."""
