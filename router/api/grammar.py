@@ -101,8 +101,9 @@ def _parsed(param: str, schema: dict[str, Any] | str) -> dict[str, Any]:
     return parsed
 
 
-def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    options = _JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
+def json_rule(schema: dict[str, Any], *, strict: bool = True, where: str = "") -> str:
+    """A keyword that can't be enforced is skipped, or if `strict` refused. A refusal starts with `where`."""
+    options = _JSON_STYLE | {"lenient": not strict}
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 

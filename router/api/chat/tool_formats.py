@@ -95,7 +95,8 @@ def calls_constraint(functions: list[Function], single: bool) -> Constraint:
         # Piece by piece, as the JSON compiler cuts them: the lexer is greedy, and would never leave a longer literal.
         pieces = ("{", '"name"', ": ", quote(function.name), ", ", '"arguments"', ": ")
         opening = " ".join(map(quote, pieces))
-        alternatives.append(f'{opening} {json_rule(schema, lenient=not function.strict)} "}}"')
+        arguments = json_rule(schema, strict=bool(function.strict), where=f"tool {function.name!r}")
+        alternatives.append(f'{opening} {arguments} "}}"')
     calls = "call" if single else '"[" call (", " call)* "]"'
     return Constraint("tools", f"{calls}\ncall: {' | '.join(alternatives)}")
 
