@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -77,14 +78,28 @@ def cache_folder(module: str) -> Path:
 
 @functools.cache
 def compile_function(function: Callable[..., Any], *parameters: types.Type) -> Any:
-    folder, usual = cache_folder(function.__module__), numba.config.CACHE_DIR
+    entry, usual = cache_folder(function.__module__) / function.__name__, numba.config.CACHE_DIR
     # Workers that start together would compile the same code, and Numba's index is not safe against that.
-    with FileLock(folder / f"{function.__name__}.lock"):
-        numba.config.CACHE_DIR = str(folder)
+    with FileLock(entry.with_suffix(".lock")):
+        # Numba trusts what it reads, and would run damaged machine code.
+        seal = entry.with_suffix(".sha256")
+        if not seal.is_file() or seal.read_bytes() != _checksum(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+        numba.config.CACHE_DIR = str(entry)
         try:
-            return numba.cfunc(types.void(*parameters), cache=True, **OPTIONS)(function)
+            compiled = numba.cfunc(types.void(*parameters), cache=True, **OPTIONS)(function)
         finally:
             numba.config.CACHE_DIR = usual
+        if not compiled.cache_hits:
+            seal.write_bytes(_checksum(entry))
+        return compiled
+
+
+def _checksum(entry: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(entry.rglob("*.nb[ic]")):
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest().encode()
 
 
 @functools.cache
