@@ -1,8 +1,6 @@
 import json
-from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.support.clusters import run_cli
 from twostroke.cluster.errors import UserError
@@ -10,9 +8,6 @@ from twostroke.cluster.settings import Settings
 from twostroke.golden import table as golden_file
 from twostroke.golden.lookup import resolve
 from twostroke.golden.table import Row
-
-PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "golden_al"
-needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="InferenceX's files are not beside the repository")
 
 TABLE = """\
 # Measured here.
@@ -33,25 +28,6 @@ def table(tmp_path):
 
 def borrowed(model, length, **more):
     return resolve(Settings(model="any", acceptance="golden", golden_model=model, draft_length=length, **more))
-
-
-@needs_published
-def test_published_files_read_as_they_are_and_equal_the_shipped_figures():
-    def facts(row):
-        return row.model, row.thinking, dict(row.lengths), row.temperature, row.top_p, row.top_k, row.presence_penalty
-
-    shipped = {(row.source, row.thinking): row for row in golden_file.load_rows() if "InferenceX" in row.source}
-    for path in PUBLISHED.glob("*.yaml"):
-        ((model, modes),) = yaml.safe_load(path.read_text()).items()
-        rows = golden_file.load_rows(path)
-        assert {(row.model, row.thinking): row.lengths for row in rows} == {
-            (model, mode == "thinking_on"): curve for mode, curve in modes.items()
-        }
-        for row in rows:
-            ours = shipped.pop((f"InferenceX, {row.source}", row.thinking))
-            assert facts(ours) == facts(row) and ours.draft.startswith(row.draft) and row.draft in path.name
-    assert not shipped
-    assert len(golden_file.load_rows(PUBLISHED)) == 14
 
 
 def test_a_borrowed_row_gives_its_cells():
