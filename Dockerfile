@@ -3,6 +3,7 @@
 FROM python:3.12-slim
 
 ARG DEVICE=cpu
+RUN case "$DEVICE" in cpu | cuda) ;; *) echo "DEVICE must be cpu or cuda, not $DEVICE" >&2; exit 2 ;; esac
 
 # Triton compiles its launchers with gcc, and Numba's threads need OpenMP.
 RUN apt-get update \
@@ -18,10 +19,13 @@ RUN if [ "$DEVICE" = cuda ]; then pip install 'torch>=2.11'; else install-torch.
 
 RUN --mount=type=bind,target=/source,rw pip install /source
 
-RUN useradd --create-home twostroke && install -d -o twostroke /home/twostroke/.cache
-USER twostroke
+RUN useradd --create-home --uid 1000 twostroke && chmod 755 /home/twostroke \
+    && install -d -o twostroke -g twostroke /home/twostroke/.cache
+# A number, since Kubernetes' runAsNonRoot refuses a name.
+USER 1000:1000
 WORKDIR /home/twostroke
-# Models and compiled kernels
+# Models and compiled kernels. Another user, as from `--user`, would get / for a home; Triton's default is ~/.triton.
+ENV HOME=/home/twostroke TRITON_CACHE_DIR=/home/twostroke/.cache/triton
 VOLUME /home/twostroke/.cache
 
 EXPOSE 8000

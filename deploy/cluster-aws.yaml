@@ -1,6 +1,6 @@
 # Serve a model on GPU instances that Ray starts on AWS. Fill in the lines marked SET, then, from the checkout's root:
 #
-#     pip install boto3
+#     pip install '.[ray]' boto3
 #     ray up deploy/cluster-aws.yaml
 #     ray attach deploy/cluster-aws.yaml --port-forward 8000
 #
@@ -29,15 +29,15 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: { VolumeSize: 200, VolumeType: gp3 }
   gpu:
-    min_workers: 1 # Ray adds more, up to max_workers, when `twostroke scale` asks for them
+    min_workers: 1 # Ray adds more, up to max_workers, when `twostroke serve` or `twostroke scale` needs them
     max_workers: 4
     resources: {}
     node_config: *instance
 
 head_start_ray_commands:
   - ~/twostroke/deploy/ray-node.sh head
-  # SET: the model, and any flags of `twostroke serve`
-  - ~/twostroke/deploy/ray-node.sh serve Qwen/Qwen3-8B --device cuda --prefill 1 --decode 1
+  # SET: the model, and any flags of `twostroke serve`. The timeout lets a new instance boot and install torch.
+  - ~/twostroke/deploy/ray-node.sh serve Qwen/Qwen3-8B --device cuda --prefill 1 --decode 1 --placement-timeout 1800
 
 worker_start_ray_commands:
   - ~/twostroke/deploy/ray-node.sh worker
@@ -46,9 +46,9 @@ setup_commands:
   - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=600 gcc python3-dev python3-venv
   - ~/twostroke/deploy/ray-node.sh install
 
-# Left out, these would default to commands that install another Ray.
-head_setup_commands: []
-worker_setup_commands: []
+# The head starts the other instances, with boto3. Ray's default would install it outside the environment that runs Ray.
+head_setup_commands:
+  - ~/.twostroke/venv/bin/python -m pip install --quiet boto3
 
 file_mounts:
   ~/twostroke: .

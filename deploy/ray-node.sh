@@ -12,6 +12,7 @@ export RAY_USAGE_STATS_ENABLED=0
 
 start_ray() {
     ray stop >/dev/null
+    ulimit -Sn hard || true # as in Ray's own start commands: a login's 1,024 open files are too few for it
     # The node goes by the address at which ssh reached it. Ray's object store stays empty.
     read -r _ _ address _ <<<"$SSH_CONNECTION"
     ray start --node-ip-address="$address" --object-store-memory=100000000 "$@"

@@ -61,6 +61,7 @@ class RayCluster(Cluster):
         self._counts = {"prefill": settings.prefill, "decode": settings.decode}
         self._scale: Any = None
         self._need: dict[str, int] = {}
+        self._demand: Any = None  # a placement group, which stands for the workers until they are created
 
     def _prepare(self) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -79,9 +80,12 @@ class RayCluster(Cluster):
         deadline = time.monotonic() + settings.placement_timeout
         if shortage := self._shortage():
             log.info("waiting up to %g s for more nodes: %s", settings.placement_timeout, shortage)
+            # An autoscaler adds nodes for a pending group. `request_resources` would do too, but it replaces the
+            # requests of other jobs, and keeps its nodes running if this process is killed.
+            self._demand = ray.util.placement_group([self._need] * sum(self._counts.values()))
         while shortage := self._shortage():
             if time.monotonic() > deadline:
-                raise UserError(shortage)
+                raise UserError(f"{shortage}; if nodes are still starting, raise --placement-timeout")
             time.sleep(0.5)
 
     def _shortage(self) -> str | None:
@@ -97,6 +101,8 @@ class RayCluster(Cluster):
 
     def _start_workers(self, settings: Settings) -> None:
         self._values = changed_values(settings)
+        if self._demand is not None:
+            ray.util.remove_placement_group(self._demand)
         self._match_counts()
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._wait(lambda: [] if self.supervisor.bound else ["router"])

@@ -26,6 +26,7 @@ class SlurmCluster(Cluster):
                 f"--prefill {settings.prefill} and --decode {settings.decode} need {needed} nodes, "
                 f"but this job has {len(nodes)}; submit it with --nodes={needed}"
             )
+        warn_of_few_cpus()
         self._free_nodes = deque(nodes)
         self._node_of: dict[str, str] = {}
         log_dir = os.path.abspath(settings.log_dir or f"twostroke-{os.environ['SLURM_JOB_ID']}-logs")
@@ -50,6 +51,14 @@ class SlurmCluster(Cluster):
         """A node restarts its own workers, so here the node itself failed. A spare goes first, if the job has one."""
         self._free_nodes.append(self._node_of[spec.name])
         return self._on_free_node(spec)
+
+
+def warn_of_few_cpus() -> None:
+    """Slurm gives a task one CPU unless asked for more, however many GPUs it has."""
+    cpus = os.environ.get("SLURM_CPUS_ON_NODE")
+    needed = max(int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 1) + 2  # each rank, the router and the detokenizer
+    if cpus and int(cpus) < needed:
+        log.warning("%d busy processes will share this node's %s CPUs; ask sbatch for --cpus-per-task", needed, cpus)
 
 
 def job_nodes() -> dict[str, str]:

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Serve a model on several nodes:
 #
-#     sbatch --nodes=3 --gpus-per-node=8 deploy/slurm/serve.sbatch MODEL --prefill 1 --decode 2
+#     sbatch --nodes=3 --gpus-per-node=8 --cpus-per-task=32 --mem=256G deploy/slurm/serve.sbatch MODEL --prefill 1 --decode 2
 #
+# Unless it is asked for more, Slurm may give a node one CPU and that CPU's share of memory.
 # --prefill and --decode count nodes. Any other flag of `twostroke serve` may follow. Submit it where `twostroke` is on
 # the PATH, or set TWOSTROKE to that program. The URL appears in twostroke-JOB.out. See docs/deploy.md.
 #

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run a sweep as a job:
 #
-#     sbatch --gpus-per-node=8 deploy/slurm/sweep.sbatch SWEEP.yaml [--out DIR]
+#     sbatch --gpus-per-node=8 --cpus-per-task=32 --mem=256G deploy/slurm/sweep.sbatch SWEEP.yaml --out DIR
 #
 # An arm runs on the job's first node, or with `slurm: true` across its nodes. A job that is cut short resumes when it
 # is submitted again. Submit it where `twostroke` is on the PATH, or set TWOSTROKE to that program. See docs/deploy.md.

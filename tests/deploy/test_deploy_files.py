@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 import subprocess
 from importlib.metadata import distribution
 from urllib.parse import urlencode
@@ -15,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkout import REPOSITORY
 from tests.support.clusters import Server, wait_for
+from tests.support.programs import require
 from twostroke.cluster.settings import flag_name
 from twostroke.deploy.config import FIELDS
 
@@ -25,19 +25,17 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"
 def test_the_dashboard_names_only_metrics_that_are_exported(cluster):
     exported = {family.name for family in text_string_to_metric_families(cluster.request("/metrics")[1])}
     named = set(re.findall(r"(?:vllm:|twostroke_)\w+", json.dumps(DASHBOARD)))
-    assert {re.sub("_(total|bucket)$", "", name) for name in named} <= exported
+    assert named and {re.sub("_(total|bucket)$", "", name) for name in named} <= exported
 
 
 @pytest.fixture
 def prometheus(cluster, tmp_path):
-    if not shutil.which("prometheus"):
-        pytest.skip("needs Prometheus")
     scrape = {"job_name": "twostroke", "static_configs": [{"targets": [cluster.url.removeprefix("http://")]}]}
     (tmp_path / "prometheus.yml").write_text(
         json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]})
     )
     command = [
-        "prometheus",
+        require("prometheus"),
         "--config.file=prometheus.yml",
         "--storage.tsdb.path=data",
         "--web.listen-address=127.0.0.1:0",

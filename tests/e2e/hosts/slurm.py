@@ -26,7 +26,11 @@ SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd-%n.log
 KillWait=120
 NodeName={nodes} CPUs=16
-PartitionName=all Nodes=ALL Default=YES State=UP
+PartitionName=all Nodes={nodes} Default=YES State=UP
+# GPU nodes that never boot, for jobs that are only submitted
+GresTypes=gpu
+NodeName=gpu[1-3] NodeAddr=127.0.0.1,127.0.0.2,127.0.0.3 CPUs=64 RealMemory=512000 Gres=gpu:8 State=DOWN
+PartitionName=gpu Nodes=gpu[1-3] State=UP
 """
 
 
@@ -48,9 +52,8 @@ def start_slurm(folder: Path, hosts):
         host.run("slurmd", env=environment)
 
     def all_idle():
-        return run("sinfo", "-h", "-N", "-o", "%T", env=environment, check=False).stdout.split() == ["idle"] * len(
-            hosts
-        )
+        states = run("sinfo", "-h", "-N", "-p", "all", "-o", "%T", env=environment, check=False).stdout.split()
+        return states == ["idle"] * len(hosts)
 
     wait_for(all_idle, lambda: "Slurm's nodes:\n" + (folder / "slurmctld.log").read_text(), interval=0.5)
     return environment

@@ -1,16 +1,18 @@
-"""The shipped cluster.yaml with the real `ray up`, over ssh, on two hosts."""
+"""The shipped cluster.yaml with the real `ray up`, over ssh, on two hosts; and a launch under Ray's autoscalers."""
 
+import json
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.hosts.site import ENVIRONMENT, HOME, run
+from tests.e2e.hosts.site import ENVIRONMENT, HOME, HOST_NAMES, Host, run
 from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat, server_in
 from tests.support.checkout import copy_checkout, make_environment
-from tests.support.clusters import wait_for
+from tests.support.clusters import TWOSTROKE, wait_for
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
 
@@ -31,6 +33,10 @@ RAY_SETTINGS = {
 # With no network, twostroke's dependencies come from this environment. pip really builds and installs twostroke.
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_CONFIG_FILE": "/dev/null"}
 NODE = "~/twostroke/deploy/ray-node.sh"
+LIVE_GROUPS = """
+import ray; ray.init('auto')
+print('groups:', sum(group['state'] != 'REMOVED' for group in ray.util.placement_group_table().values()))
+"""
 
 
 def start_sshd(host, key, kernel_cache):
@@ -123,8 +129,7 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     address = f"{head.address}:6379"
     refused = on_head(f"twostroke serve {tiny_model} --ray {address} --device cuda --port 0 --placement-timeout 1")
     assert refused.returncode == 2 and "2 workers need 2 GPUs" in refused.stderr and "has 0" in refused.stderr
-    census = "import ray; ray.init('auto'); print('groups:', len(ray.util.placement_group_table()))"
-    assert "groups: 0" in on_head(f'python -c "{census}"').stdout
+    wait_for(lambda: "groups: 0" in on_head(f'python -c "{LIVE_GROUPS}"').stdout, "its demand to go")
 
     # Scaling while it serves.
     assert "2 prefill and 2 decode" in laptop.ray("exec", "twostroke scale --prefill 2")
@@ -141,3 +146,64 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
 
     laptop.ray("down", "--yes")
     wait_for(lambda: not leftovers(hosts), lambda: f"{leftovers(hosts)}\n{log()}", interval=0.5)
+
+
+# Ray's own stand-in for a cloud. It starts each node that the autoscaler asks for as a process on the head's host.
+CLOUD_HEAD = "f" * 51 + "00000"
+CLOUD = {
+    "cluster_name": "cloud",
+    "provider": {
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+        **dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
+    },
+    "head_node_type": "ray.head.default",
+    "available_node_types": {
+        "ray.head.default": {"node_config": {}, "resources": {"CPU": 0}, "max_workers": 0},
+        "small": {"node_config": {}, "resources": {"CPU": 1, "object_store_memory": 10**8}, "max_workers": 4},
+    },
+    "max_workers": 4,
+    "idle_timeout_minutes": 60,
+    "auth": {},
+    "docker": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    **{f"{kind}_commands": [] for kind in ("initialization", "setup", "head_setup", "worker_setup")},
+    **{f"{kind}_start_ray_commands": [] for kind in ("head", "worker")},
+}
+
+
+@pytest.fixture
+def lone_host(site):
+    host = Host(HOST_NAMES[-1])
+    yield host
+    host.power_off()
+
+
+@pytest.mark.parametrize("second_autoscaler", [False, True])
+def test_a_launch_has_the_autoscaler_start_the_nodes_that_it_lacks(lone_host, tiny_model, second_autoscaler):
+    host, output = lone_host, lone_host.home / "serve.log"
+    (host.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # see start_sshd
+    (host.home / "cloud.yaml").write_text(json.dumps(CLOUD))
+    env = ENVIRONMENT | RAY_SETTINGS | {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
+    env |= {"RAY_FAKE_CLUSTER": "1", "RAY_AUTH_MODE": "disabled", "RAY_OVERRIDE_RESOURCES": "{}"}
+    if second_autoscaler:
+        env |= {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": CLOUD_HEAD}
+    head = ["--head", "--num-cpus=0", "--object-store-memory=100000000", "--include-dashboard=false"]
+    ray = [sys.executable, "-m", "ray.scripts.scripts"]
+    start = [*ray, "start", *head, f"--autoscaling-config={HOME}/cloud.yaml"]
+    host.run("bash", "-c", '"$@" &>~/ray.log', "-", *start, env=env, check=False)
+
+    def logs():
+        monitor = host.root.glob("run/tmp/ray/session_2*/logs/monitor.*")
+        return "\n".join(path.read_text()[-5000:] for path in [*host.home.glob("*.log"), *monitor])
+
+    flags = ["--ray", "auto", "--host", "0.0.0.0", "--advertise", host.address, "--placement-timeout", 150, *FLAGS]
+    serve = '("$@"; echo ended) &>~/serve.log &'
+    host.run("bash", "-c", serve, "-", *TWOSTROKE, "serve", tiny_model, *flags, env=env)
+    wait_for(lambda: output.exists() and (server_in(text := output.read_text()) or "\nended" in text), logs, 400, 0.5)
+    server = server_in(output.read_text())
+    assert server and "2 workers need 2 CPUs" in output.read_text(), logs()
+    assert read_chat(open_chat(server, "Rivers", tokens=50))
+    census = host.run(sys.executable, "-c", LIVE_GROUPS + "print('nodes:', len(ray.nodes()))", env=env).stdout
+    assert "groups: 0" in census and "nodes: 3" in census, logs()

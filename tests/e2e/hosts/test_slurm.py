@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.deploy.examples import sbatch_examples
 from tests.e2e.hosts.site import IPV6_SUBNET, run
 from tests.e2e.hosts.slurm import start_slurm
 from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat, server_in
@@ -75,9 +76,18 @@ def test_bad_settings_end_the_job_before_anything_starts(slurm, tiny_model):
         assert message in job.output() and not job.logs.exists()
 
 
+def test_slurm_reads_each_example_as_more_cpus_than_gpus(slurm):
+    for options, script, arguments in sbatch_examples():
+        job = Job(slurm, script, *arguments, sbatch=[*options, "--hold", "--partition=gpu"])
+        gpus = int(job.field("TresPerNode").rpartition(":")[2])
+        assert int(job.field("MinCPUsNode")) >= gpus + 2 and job.field("MinMemoryNode") != "0", options
+        run("scancel", job.id, env=slurm.env)
+
+
 def test_a_role_that_cannot_start_ends_the_job(slurm, tiny_model):
     job = Job(slurm, "serve.sbatch", tiny_model, "--draft", "/no/such/draft")
     assert job.wait_until_ended() == "2:0"
+    assert "ask sbatch for --cpus-per-task" in job.output()
     assert re.search(r"twostroke: .*/no/such/draft", job.output())
     wait_for(lambda: not slurm.leftovers(), slurm.leftovers)
 
