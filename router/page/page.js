@@ -17,21 +17,33 @@ function add(parent, tag, className = "", text = "") {
 let messages = [];
 let running = null; // the AbortController of the answer under way
 
+// A browser's own words, such as "Failed to fetch", tell a user nothing.
+const failWith = (message) => () => Promise.reject(new Error(message));
+
 async function* chunksOf(response) {
+  const broken = "The connection closed before the answer was complete.";
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the answer was complete.");
+    const { value, done } = await reader.read().catch(failWith(broken));
+    if (done) throw new Error(broken);
     const lines = (pending + value).split("\n");
     pending = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      const chunk = parsed(line.slice("data: ".length));
+      if (!chunk?.choices) throw new Error(chunk?.error?.message ?? "The answer arrived damaged.");
       yield chunk;
     }
+  }
+}
+
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
   }
 }
 
@@ -49,14 +61,21 @@ async function requestAnswer(conversation, signal) {
       stream_options: { include_usage: true },
       return_draft_characters: true,
     }),
-  });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  }).catch(failWith("The server can't be reached."));
+  if (response.ok) return response;
+  const refusal = parsed(await response.text().catch(() => "")); // a proxy's is HTML
+  throw new Error(refusal?.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+// Keeps the transcript's end in view through a change, unless the reader has scrolled away from it.
+function follow(change) {
+  const transcript = byId("transcript");
+  const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 60;
+  change();
+  if (following) transcript.scrollTop = transcript.scrollHeight;
 }
 
 function showChoice(choice, reasoning, content) {
-  const transcript = byId("transcript");
-  const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 60;
   let drafted = choice.draft_characters ?? 0;
   for (const [target, text] of [[reasoning, choice.delta.reasoning], [content, choice.delta.content]]) {
     const characters = Array.from(text ?? ""); // code points, as the server counts them
@@ -65,57 +84,79 @@ function showChoice(choice, reasoning, content) {
     if (draft.length) add(target, "span", "draft", draft.join(""));
     if (characters.length) target.append(characters.join(""));
   }
-  if (following) transcript.scrollTop = transcript.scrollHeight;
 }
 
 function summary(usage, seconds, finish) {
   const tokens = usage.completion_tokens;
-  const accepted = usage.completion_tokens_details.accepted_prediction_tokens;
+  const accepted = usage.completion_tokens_details?.accepted_prediction_tokens ?? 0;
   const facts = [`${tokens} tokens`, `${accepted} from drafts`, `${Math.round(tokens / seconds)} tokens/s`];
   return [...facts, ...(finish === "length" ? ["cut at the token limit"] : [])].join(" · ");
 }
 
+function setRunning(controller) {
+  running = controller;
+  byId("send").textContent = running ? "Stop" : "Send";
+  byId("send").type = running ? "button" : "submit"; // a submit button does nothing while a field is invalid
+}
+
+// A question without an answer is no part of the history. It goes back to the box, ahead of anything typed since.
+function withdraw(turn, question) {
+  const box = byId("message");
+  box.setRangeText(box.value ? `${question}\n\n` : question, 0, 0, box.value ? "preserve" : "end");
+  turn.classList.add("withdrawn");
+  if (!turn.querySelector(".reasoning:not(:empty), .content:not(:empty)")) turn.querySelector(".user").remove();
+  add(turn, "small", "", "The question is back in the message box.");
+}
+
 async function answer(question) {
   const transcript = byId("transcript");
-  const conversation = messages;
-  add(transcript, "div", "user", question);
-  const turn = add(transcript, "div", "assistant");
+  transcript.querySelector(".withdrawn")?.remove();
+  const turn = add(transcript, "div", "turn");
+  add(turn, "div", "user", question);
   const [reasoning, content, note] = ["reasoning", "content", "note"].map((name) => add(turn, "div", name));
   transcript.scrollTop = transcript.scrollHeight;
   const asked = { role: "user", content: question };
   const started = performance.now();
+  const controller = new AbortController();
   let finish = null;
-  running = new AbortController();
-  byId("send").textContent = "Stop";
+  let closing = "";
+  let failed = false;
+  setRunning(controller);
   try {
-    for await (const chunk of chunksOf(await requestAnswer([...conversation, asked], running.signal))) {
+    for await (const chunk of chunksOf(await requestAnswer([...messages, asked], controller.signal))) {
       for (const choice of chunk.choices) {
-        showChoice(choice, reasoning, content);
+        follow(() => showChoice(choice, reasoning, content));
         finish = choice.finish_reason;
       }
-      if (chunk.usage) note.textContent = summary(chunk.usage, (performance.now() - started) / 1000, finish);
+      if (chunk.usage) closing = summary(chunk.usage, (performance.now() - started) / 1000, finish);
     }
   } catch (error) {
-    const stopped = running.signal.aborted;
-    note.textContent = stopped ? "Stopped." : error.message;
-    note.classList.toggle("bad", !stopped);
-    if (!stopped && !byId("message").value) byId("message").value = question;
-  } finally {
-    if (content.textContent) conversation.push(asked, { role: "assistant", content: content.textContent });
-    running = null;
-    byId("send").textContent = "Send";
+    failed = !controller.signal.aborted;
+    closing = failed ? error.message : "Stopped.";
+    controller.abort(); // or the server might go on with an answer that nobody reads
   }
+  setRunning(null);
+  if (!turn.isConnected) return; // a new chat has begun
+  follow(() => {
+    note.textContent = closing;
+    note.classList.toggle("bad", failed);
+    if (failed || !content.textContent) withdraw(turn, question);
+    else messages.push(asked, { role: "assistant", content: content.textContent });
+  });
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   const question = byId("message").value;
-  if (running) {
-    running.abort();
-  } else if (question.trim()) {
-    byId("message").value = "";
-    answer(question.toWellFormed?.() ?? question);
-  }
+  if (running || !question.trim()) return;
+  byId("message").value = "";
+  answer(question.toWellFormed?.() ?? question);
+});
+
+byId("send").addEventListener("click", (event) => {
+  if (!running) return;
+  event.preventDefault(); // the button may be Send again before this click is over
+  running.abort();
 });
 
 byId("message").addEventListener("keydown", (event) => {
@@ -130,78 +171,125 @@ byId("clear").addEventListener("click", () => {
   byId("transcript").replaceChildren();
 });
 
-byId("colour").addEventListener("change", (event) => {
-  byId("transcript").classList.toggle("colour-drafts", event.target.checked);
-});
-
 // Cluster
 
 const HISTORY_SECONDS = 60;
-const rates = [];
+const SILENCE_SECONDS = 5; // after which the server counts as unreachable
+const LONG_STEP_SECONDS = 5;
+const rows = new Map(); // by worker
+let rates = [];
 let lastSample = null;
 
 const whole = (value) => (value == null ? "–" : Math.round(value).toLocaleString("en"));
 const decimal = (value, digits) => (value == null ? "–" : value.toFixed(digits));
+const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
+
+// Writing the same text again would drop a selection in it, and have a screen reader repeat it.
+function show(element, text, bad = false) {
+  if (element.textContent !== text) element.textContent = text;
+  element.classList.toggle("bad", bad);
+}
 
 function showRate(tokens) {
-  const now = performance.now();
-  if (lastSample) rates.push((Math.max(tokens - lastSample.tokens, 0) * 1000) / (now - lastSample.time));
-  if (rates.length > HISTORY_SECONDS + 1) rates.shift();
+  const now = performance.now() / 1000;
+  // By the clock, since a browser polls far less often in a tab that is hidden.
+  rates = rates.filter(({ time }) => now - time <= HISTORY_SECONDS);
+  if (lastSample) rates.push({ time: now, rate: Math.max(tokens - lastSample.tokens, 0) / (now - lastSample.time) });
   lastSample = { tokens, time: now };
-  const peak = Math.max(0, ...rates);
-  const points = rates.map((rate, i) => `${HISTORY_SECONDS + 1 - rates.length + i},${20 - (20 * rate) / (peak || 1)}`);
+  const peak = Math.max(0, ...rates.map(({ rate }) => rate));
+  const points = rates.map(({ time, rate }) => `${HISTORY_SECONDS - (now - time)},${20 - (20 * rate) / (peak || 1)}`);
   byId("history").setAttribute("points", points.join(" "));
-  byId("rate").textContent = whole(rates.at(-1));
-  byId("peak").textContent = `last minute, peak ${whole(peak)}`;
+  show(byId("rate"), whole(rates.at(-1)?.rate));
+  show(byId("peak"), `last minute, peak ${whole(peak)}`);
+}
+
+// The main text of each column, and the small text beneath it.
+function cellsOf(worker) {
+  const pages = [`${whole(worker.kv_pages_used)} / ${whole(worker.kv_pages_total)}`, `${whole(worker.kv_pages_cached)} cached`];
+  return [
+    [worker.id, `${worker.host}, pid ${worker.pid}`],
+    [worker.state, worker.busy_seconds >= LONG_STEP_SECONDS ? `in one step for ${worker.busy_seconds} s` : ""],
+    [whole(worker.requests), ""],
+    [whole(worker.waiting), ""],
+    worker.kv_pages_total == null ? ["–", ""] : pages,
+  ];
 }
 
 function showWorkers(workers) {
-  byId("workers").replaceChildren();
-  for (const worker of workers) {
-    const row = add(byId("workers"), "tr");
-    add(add(row, "td", "", worker.id), "small", "", `${worker.host}, pid ${worker.pid}`);
-    add(row, "td", worker.state === "ready" ? "" : "bad", worker.state);
-    add(row, "td", "", whole(worker.requests));
-    add(row, "td", "", whole(worker.waiting));
-    const hasPages = worker.kv_pages_total != null;
-    const pages = add(row, "td", "", hasPages ? `${whole(worker.kv_pages_used)} / ${whole(worker.kv_pages_total)}` : "–");
-    if (hasPages) add(pages, "small", "", `${whole(worker.kv_pages_cached)} cached`);
+  const table = byId("workers");
+  for (const [id, row] of rows) {
+    if (workers.some((worker) => worker.id === id)) continue;
+    row.remove();
+    rows.delete(id);
   }
+  workers.forEach((worker, index) => {
+    if (!rows.has(worker.id)) rows.set(worker.id, byId("row").content.firstElementChild.cloneNode(true));
+    const row = rows.get(worker.id);
+    if (table.children[index] !== row) table.insertBefore(row, table.children[index] ?? null);
+    cellsOf(worker).forEach(([main, small], column) => {
+      show(row.cells[column].firstChild, main, column === 1 && worker.state !== "ready");
+      show(row.cells[column].lastChild, small);
+    });
+  });
+}
+
+// A worker's figure stands still while it is idle, so it counts only when no worker is busy, and only if it has drafted.
+function draftLength(decoders) {
+  const busy = decoders.some((worker) => worker.requests);
+  const weight = (worker) => (busy ? worker.requests : Number(worker.draft_length > 0));
+  const total = sum(decoders, weight);
+  return total ? sum(decoders, (worker) => weight(worker) * worker.draft_length) / total : null;
+}
+
+// The cluster's acceptance length covers drafts of any length. A worker's two figures cover the same verifications.
+function goldenShare(decoders) {
+  const compared = decoders.filter((worker) => worker.acceptance_length && worker.golden_acceptance_length > 1);
+  const accepted = sum(compared, (worker) => worker.acceptance_length - 1);
+  const expected = sum(compared, (worker) => worker.golden_acceptance_length - 1);
+  return compared.length ? `${whole((100 * accepted) / expected)}% of the golden rate` : "";
 }
 
 function showCluster(cluster) {
   const decoders = cluster.workers.filter((worker) => worker.role === "decode");
-  const lengths = decoders.map((worker) => worker.draft_length ?? 0);
-  const golden = cluster.golden_acceptance_length;
-  // Only the verifications that have a golden cell compare with it: under the planner, the first drafts.
-  const alike = decoders.map((worker) => worker.acceptance_length).filter(Boolean);
-  const share = (alike.reduce((a, b) => a + b, 0) / alike.length - 1) / (golden - 1);
-  byId("model").textContent = cluster.model;
+  const drifting = decoders.filter((worker) => worker.acceptance_drift).map((worker) => worker.id);
+  show(byId("model"), cluster.model);
   byId("synthetic").hidden = cluster.acceptance !== "synthetic";
-  byId("acceptance").textContent = decimal(cluster.acceptance_length, 2);
-  byId("acceptance").classList.toggle("bad", decoders.some((worker) => worker.acceptance_drift));
-  byId("golden").textContent = golden > 1 && alike.length ? `${whole(100 * share)}% of the golden rate` : "no golden value";
-  byId("draft-length").textContent = decimal(lengths.length ? lengths.reduce((a, b) => a + b) / lengths.length : null, 1);
-  byId("draft").textContent = `draft: ${cluster.draft?.kind ?? "none"}`;
-  byId("requests").textContent = whole(cluster.requests);
-  byId("waiting").textContent = `${whole(cluster.waiting)} queued`;
+  show(byId("acceptance"), decimal(cluster.acceptance_length, 2));
+  show(byId("golden"), goldenShare(decoders));
+  show(byId("drift"), drifting.length ? `too low on ${drifting.join(", ")}` : "", true);
+  show(byId("draft-length"), decimal(draftLength(decoders), 1));
+  show(byId("draft"), `draft: ${cluster.draft?.kind ?? "none"}`);
+  show(byId("requests"), whole(cluster.requests));
+  show(byId("waiting"), `${whole(cluster.waiting)} queued`);
+  show(byId("no-workers"), cluster.workers.length ? "" : "No worker has joined.");
   showRate(cluster.generation_tokens);
   showWorkers(cluster.workers);
 }
 
+function showUnknown(reason) {
+  for (const figure of document.querySelectorAll("dd[id]")) show(figure, "–");
+  for (const detail of document.querySelectorAll("dd small")) show(detail, "");
+  byId("history").removeAttribute("points");
+  [rates, lastSample] = [[], null];
+  showWorkers([]);
+  show(byId("no-workers"), reason);
+}
+
 async function watchCluster() {
-  let status = "unreachable";
-  try {
-    const get = (path) => fetch(endpoint(path), { signal: AbortSignal.timeout(10000) });
-    const [cluster, health] = await Promise.all([get("cluster"), get("health")]);
-    showCluster(await cluster.json());
-    status = health.ok ? "serving" : "not serving";
-  } catch {
-    lastSample = null;
-  }
-  byId("status").textContent = status;
-  byId("status").classList.toggle("bad", status !== "serving");
+  const get = (path) => fetch(endpoint(path), { signal: AbortSignal.timeout(1000 * SILENCE_SECONDS) }).catch(() => null);
+  const [overview, health] = await Promise.all([get("cluster"), get("health")]);
+  const cluster = await overview?.json().catch(() => null);
   setTimeout(watchCluster, 1000);
+  if (cluster?.workers && health) {
+    show(byId("status"), health.ok ? "serving" : "not serving", !health.ok);
+    showCluster(cluster);
+  } else if (overview?.status === 401) {
+    show(byId("status"), "key refused", true);
+    showUnknown("The server refuses the key. Reload the page to give another.");
+  } else {
+    show(byId("status"), "unreachable", true);
+    showUnknown("The server doesn't answer. The page keeps trying.");
+  }
 }
 
 watchCluster();

@@ -63,19 +63,19 @@ class MockServer:
 
 
 @contextlib.contextmanager
-def mock_server(script, headers=None):
+def mock_server(script, headers=None, routes=()):
     server = MockServer(script, headers or {})
     app = web.Application()
     app.add_routes([web.post(path, server.answer) for path in ("/v1/chat/completions", "/v1/completions")])
-    app.add_routes([web.get("/v1/models", server.models), web.get("/metrics", server.show_metrics)])
+    app.add_routes([web.get("/v1/models", server.models), web.get("/metrics", server.show_metrics), *routes])
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start())
-    server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:
+        asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+        asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start(), loop).result()
+        server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         yield server
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
