@@ -42,6 +42,8 @@ class ChatSession:
                 line = input("> " if interactive else "").lstrip("\ufeff").strip()
             except (EOFError, KeyboardInterrupt):
                 return
+            except UnicodeDecodeError:
+                raise UserError(f"standard input is not {sys.stdin.encoding} text") from None
             if line in ("/exit", "/quit"):
                 return
             if line == "/new":
@@ -49,35 +51,48 @@ class ChatSession:
             elif line:
                 try:
                     self.ask(line)
+                except KeyboardInterrupt:
+                    pass
                 except UserError as error:
                     if not interactive:
                         raise
-                    typer.secho(str(error), fg="red", err=True)
+                    typer.secho(printable(str(error)), fg="red", err=True)
+                    _note("The question was left out of the conversation.")
 
     def ask(self, question: str) -> None:
+        """The history takes a question only with its answer: a whole one, or what Ctrl-C has left of it."""
         asked = [*self._messages, {"role": "user", "content": question}]
-        answer, usage, started = "", None, time.monotonic()
+        answer, usage, finish, started = "", None, None, time.monotonic()
 
         def take(chunk: Json) -> None:
-            nonlocal answer, usage
+            nonlocal answer, usage, finish
             usage = chunk.get("usage")
             for choice in chunk["choices"]:
-                self._show(choice)
                 answer += choice["delta"].get("content") or ""
+                finish = choice.get("finish_reason") or finish
+                self._show(choice)
 
         async def stream() -> None:
             async with connect(self._url, self._model, self._api_key) as client:
                 await client.chat(self._fields | {"messages": asked}, take)
 
+        interrupted = False
         try:
             uvloop.run(stream())
         except KeyboardInterrupt:
-            pass
+            interrupted = True
         finally:
             self._end_reasoning()
             if answer:
                 typer.echo()
-        self._messages = [*asked, {"role": "assistant", "content": answer}]
+        if finish == "length" and (sys.stderr.isatty() or not answer):
+            _note("Cut at the token limit.")
+        if answer:
+            self._messages = [*asked, {"role": "assistant", "content": answer}]
+        else:
+            _note("No answer, so the question was left out of the conversation.")
+        if interrupted:
+            raise KeyboardInterrupt
         if usage and sys.stderr.isatty():
             tokens = usage["completion_tokens"]
             accepted = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens") or 0

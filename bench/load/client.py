@@ -143,9 +143,18 @@ class Client:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionError) and error.errno:
-        return os.strerror(error.errno)  # asyncio says only that the call failed
-    return str(error) or "no answer"
+    match error:
+        case aiohttp.ClientConnectorSSLError():
+            return "the TLS handshake failed; try http://"
+        case aiohttp.ClientConnectorError(os_error=ConnectionError(), errno=int(number)):
+            return os.strerror(number)  # asyncio says only that the call failed
+        case aiohttp.ClientResponseError():
+            return "it does not speak HTTP"
+        case aiohttp.ServerDisconnectedError():
+            return "it closed the connection"
+        case TimeoutError():
+            return "it timed out"
+    return getattr(error, "strerror", None) or str(error)
 
 
 async def _read_stream(content: aiohttp.StreamReader, parser: CompletionParser) -> None:
