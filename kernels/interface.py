@@ -26,6 +26,8 @@ FIELDS = 8
 RUN_SLOT, RUN_ROW, RUN_KNOWN, RUN_DRAFTS, RUN_SAMPLE, RUN_FORCED = range(6)
 RUN_COLUMNS = 6
 
+NO_TOKEN = -1  # sampled from logits that are not numbers
+
 
 @dataclass(frozen=True, slots=True)
 class Slots:
@@ -343,6 +345,7 @@ class Kernels(ABC):
         The choice is argmax(logits / temperature + noise) over the tokens that top-k, top-p and min-p leave,
         in that order; at temperature 0 it is the plain argmax. Tokens with equal logits are kept or dropped together,
         and of equal scores the first column wins. `kernels.noise` defines the noise.
+        The choice is `NO_TOKEN` if a logit is NaN or +inf, except for a draft, whose tokens are verified anyway.
         """
 
     @abstractmethod
@@ -352,7 +355,8 @@ class Kernels(ABC):
         """Count each run's drafts up to the first that differs from `chosen`, and advance its slot.
 
         The token after the accepted drafts goes into the slot's tokens, and the features of the last surviving row
-        into last_features[slot]. A run with no known rows is padding, and changes nothing.
+        into last_features[slot]. A run with no known rows is padding, and changes nothing. `NO_TOKEN` is emitted as
+        it is, but the slot gets token 0, since the next step may be launched already.
 
         runs:    [requests, RUN_COLUMNS]
         emitted: [requests, 2 + most drafts]  out: how many new tokens there are, then those tokens

@@ -133,6 +133,7 @@ def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
     first = tile * a.blocks * TILE + place
     staged, steps, spare = band.staged + first * BLOCK, band.steps + first * 2, band.spare
     factor = rms_factor(x, a.inputs, a.eps) if present(a.norm) else 1.0
+    zeros = spread(0.0)  # or NaN, which integers can't hold
     for block in range(a.blocks):
         into, peak = staged + block * TILE * BLOCK, spread(1e-30)
         for at in range(0, BLOCK, WIDTH):
@@ -141,7 +142,7 @@ def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
                 values = values * factor * load_upto(a.norm, block * BLOCK + at, a.inputs, 0.0)
             if integer_limit(staged):
                 store(spare, at, values)
-                peak = larger(magnitude(values), peak)
+                peak, zeros = larger(magnitude(values), peak), zeros + values * 0.0
             else:
                 store(into, at, values)
         if integer_limit(staged):
@@ -153,6 +154,8 @@ def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
             steps[block * 2 * TILE] = step
             if element_bytes(staged) == 1:
                 pointer_like(steps, a.int_type)[block * 2 * TILE + 1] = -128 * int(total(whole))
+    if integer_limit(staged):
+        steps[0] += total(zeros)
 
 
 @inline

@@ -122,9 +122,9 @@ def accept(arguments: Any, item: int, previous: int, scratch: Any) -> None:
                 accepted += 1
             if run[k.RUN_FORCED] >= 0:
                 accepted = min(run[k.RUN_FORCED], run[k.RUN_DRAFTS])
-            drafts[accepted] = chosen[accepted]
-            emitted[0] = accepted + 1
-            for place in range(accepted + 1):
+            drafts[accepted] = max(chosen[accepted], 0)
+            emitted[0], emitted[1 + accepted] = accepted + 1, chosen[accepted]
+            for place in range(accepted):
                 emitted[1 + place] = drafts[place]
         a.fields[slot * FIELDS + k.LENGTH] = length + accepted
         source, last = (

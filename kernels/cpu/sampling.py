@@ -86,10 +86,11 @@ def uniforms(_: Any, seed_low: Any, seed_high: Any, position: Any, token_ids: An
 
 @inline
 def peak(logits: Any, columns: int) -> tuple[float, int]:
-    """The largest logit and its first column."""
+    """The largest logit and its first column. A NaN counts as +inf."""
     peaks, places = spread(-np.inf), spread(0.0)
     for at in range(0, columns, WIDTH):
         values = load_upto(logits, at, columns, -np.inf)
+        values = where_less(values, np.inf, values, np.inf)
         places, peaks = where_less(peaks, values, at, places), larger(values, peaks)
     top = largest(peaks)
     return top, int(-largest(where_less(peaks, top, -np.inf, 0.0 - (places + lane_numbers()))))
@@ -188,7 +189,7 @@ def sample(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     top, column = peak(logits, a.columns)
     if temperature > 0 and math.isfinite(top):
         column = draw(a, item, fields, position, top, coldness)
-    a.chosen[item] = column
+    a.chosen[item] = column if top < np.inf else k.NO_TOKEN
     if present(a.token_ids):
         token = a.recalled[item * a.recalled_stride + column] if column < a.room else a.token_ids[column - a.room]
         a.chosen[item] = a.tokens[slot * a.token_stride + position] = token

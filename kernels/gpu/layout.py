@@ -6,6 +6,7 @@ from twostroke.cluster import pages
 from twostroke.kernels import interface as k
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
+NO_TOKEN = tl.constexpr(k.NO_TOKEN)
 
 FIELDS = tl.constexpr(k.FIELDS)
 LENGTH, WRITE_FROM = tl.constexpr(k.LENGTH), tl.constexpr(k.WRITE_FROM)

@@ -9,7 +9,7 @@ from torch import Tensor
 from twostroke.kernels import noise
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.launching import await_inputs
-from twostroke.kernels.gpu.layout import FIELDS, MIN_P, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P
+from twostroke.kernels.gpu.layout import FIELDS, MIN_P, NO_TOKEN, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P
 from twostroke.kernels.interface import Proposal, Rows
 
 MIX_FIRST, MIX_SECOND = tl.constexpr(noise.MIX_FIRST), tl.constexpr(noise.MIX_SECOND)
@@ -33,9 +33,9 @@ def gumbel(token_ids, first_key, second_key):
 
 @triton.jit
 def read(row, column, VOCABULARY: tl.constexpr):
-    """Logits, with -inf past the end and in place of NaN."""
+    """Logits, with -inf past the end, and +inf in place of NaN, so that the peak shows it."""
     values = tl.load(row + column, column < VOCABULARY, other=float("-inf"))
-    return tl.where(values == values, values, float("-inf"))
+    return tl.where(values == values, values, float("inf"))
 
 
 @triton.jit
@@ -143,7 +143,7 @@ def sample_kernel(
         choice = tl.where(score > nothing, drawn, choice)  # infinite logits leave no score
 
     if token_ids is None:
-        tl.store(chosen + index, choice)
+        tl.store(chosen + index, tl.where(peak < float("inf"), choice, NO_TOKEN))
     else:
         softness = tl.where(temperature > 0, temperature, 1.0)
         whole = weigh(row, nothing, peak, softness, VOCABULARY, COLUMNS, False)[0]

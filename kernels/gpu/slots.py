@@ -72,7 +72,7 @@ def accept_kernel(
     new = tl.where(sample >= 0, accepted + 1, 0)
 
     tl.debug_barrier()  # every warp reads the length and the drafts for itself, and must do so before they change
-    tl.store(places, own, depth == new - 1)
+    tl.store(places, tl.maximum(own, 0), depth == new - 1)
     tl.store(fields + slot * FIELDS + LENGTH, first_draft + accepted)
     tl.store(report, new)
     tl.store(report + 1 + depth, tl.where(depth < accepted, proposed, own), depth < new)

@@ -143,6 +143,9 @@ class ReferenceKernels(Kernels):
         for i, row in enumerate(picks.tolist()):
             token_ids = shared if draft is None or draft.recalled is None else torch.cat([draft.recalled[i], shared])
             slot, position = int(rows.slots[row]), int(rows.positions[row]) + 1
+            if draft is None and not logits[i].max() < torch.inf:
+                chosen[i] = k.NO_TOKEN
+                continue
             column, probability = choose(logits[i], rows.state.fields[slot], position, token_ids)
             chosen[i] = token_ids[column]
             if draft is not None:
@@ -164,5 +167,6 @@ class ReferenceKernels(Kernels):
                 state.tokens[slot, new + accepted] = chosen[sample + accepted]
                 emitted[i, 0] = accepted + 1
                 emitted[i, 1 : accepted + 2] = state.tokens[slot, new : new + accepted + 1]
+                state.tokens[slot, new + accepted].clamp_(min=0)
             state.fields[slot, k.LENGTH] = new + accepted
             last_features[slot] = features[row + accepted]

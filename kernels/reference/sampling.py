@@ -22,6 +22,8 @@ def kept_tokens(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tenso
 def choose(logits: Tensor, fields: Tensor, position: int, token_ids: Tensor) -> tuple[int, float]:
     """The chosen column, and its probability before any filter."""
     temperature, top_p, min_p = fields[k.TEMPERATURE :].view(torch.float32).tolist()
+    if not logits.max().isfinite():
+        return 0, 0.0
     scaled = (logits.double() - logits.max()) / (temperature or 1.0)
     scores = scaled
     if temperature > 0:

@@ -81,13 +81,12 @@ def test_sample_from_a_real_vocabulary(one_pair):
     sample_case(one_pair, torch.randn(len(filters), 128_256) * 2, filters)
 
 
-def test_broken_logits_still_give_a_token_of_the_vocabulary(one_pair):
+def test_logits_that_are_not_numbers_give_no_token(one_pair):
     logits = torch.randn(4, 37)
     logits[0], logits[1], logits[2, 9], logits[3, :30] = torch.nan, -torch.inf, torch.inf, torch.nan
-    rows, chosen = one_pair.move(sampling_rows([(1, 5, 0.9, 0.1)] * 4)), one_pair.move(ints([-1] * 4))
+    rows, chosen = one_pair.move(sampling_rows([(1, 5, 0.9, 0.1)] * 4)), one_pair.move(ints([5] * 4))
     one_pair.gpu.sample(one_pair.move(logits), rows, one_pair.move(ints([0, 1, 2, 3])), chosen)
-    assert chosen[:3].tolist() == [0, 0, 9]
-    assert 30 <= int(chosen[3]) < 37
+    assert chosen.tolist() == [k.NO_TOKEN, 0, k.NO_TOKEN, k.NO_TOKEN]
 
 
 @pytest.mark.parametrize(("most", "width"), [(0, 5), (3, 72), (16, 4100)])
@@ -102,7 +101,8 @@ def test_accept(one_pair, most, width):
         runs.append([slot, row + known - 1, known, drafts, len(chosen) if sampled else -1, forced])
         first = int(state.fields[slot, k.LENGTH]) + known
         own = state.tokens[slot, first : first + drafts + 1].tolist()
-        own[draw.randint(0, drafts)] += 1
+        wrong = draw.randint(0, drafts)
+        own[wrong] = own[wrong] + 1 if slot % 3 else k.NO_TOKEN
         chosen += own if sampled else []
         row += known + drafts
     runs, chosen, features = ints([*runs, [0] * k.RUN_COLUMNS]), ints(chosen), one_pair.random(row, width)

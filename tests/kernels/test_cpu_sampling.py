@@ -6,7 +6,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from tests.kernels.batches import make_rows, make_slots, set_sampling
 from twostroke.kernels.cpu import CpuKernels
-from twostroke.kernels.interface import Proposal
+from twostroke.kernels.interface import NO_TOKEN, Proposal
 from twostroke.kernels.noise import gumbel
 from twostroke.kernels.reference import ReferenceKernels
 
@@ -71,10 +71,15 @@ def test_a_draft_with_the_targets_logits_agrees_whenever_it_has_the_token():
 
 @pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])
 @pytest.mark.parametrize("sampling", FILTERS, ids=str)
-def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary(value, sampling):
-    logits = torch.full((2, 37), value)
-    logits[1, 5] = 1.0
-    assert all(0 <= token < 37 for token in draw(CpuKernels(), logits, [1], 2, **sampling)[0])
+@pytest.mark.parametrize("kernels", [CpuKernels, ReferenceKernels])
+def test_logits_that_are_not_numbers_give_no_token_but_still_a_draft(kernels, value, sampling):
+    logits = torch.full((3, 37), value)
+    logits[1, 5], logits[2, :36] = 1.0, -1e9
+    logits[2, 7] = 0.0
+    expected = [0, 5, 7] if value == -torch.inf else [NO_TOKEN] * 3
+    assert draw(kernels(), logits, [1], 3, **sampling)[0].tolist() == expected
+    drafts, confidence, _ = draw(kernels(), logits, [1], 3, torch.arange(37).int(), **sampling)
+    assert all(0 <= token < 37 for token in drafts) and all(0 <= share <= 1 for share in confidence)
 
 
 def test_the_noise_is_part_of_the_product():
