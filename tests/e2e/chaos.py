@@ -14,10 +14,13 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from tests.support.clients import Listener, complete_all, varied_requests, wait_until_idle
+from tests.e2e.traffic import mixed_requests, read_stream
+from tests.support.clients import wait_until_idle
 from tests.support.clusters import start_cluster, wait_for
 
 STREAMS = 16
@@ -32,6 +35,7 @@ class Report:
     readmissions: float = 0
     taken_for_dead: float = 0
     answers: int = 0
+    while_recovering: int = 0
     failures: list = field(default_factory=list)
     longest_pause: float = 0.0
 
@@ -40,7 +44,8 @@ class Report:
 
     def __str__(self):
         lines = [f"{count:4} x {kind} {role}" for (role, kind), count in sorted(self.faults.items())]
-        lines.append(f"{self.answers} answers, {len(self.failures)} failed or changed; pages in use are back at 0")
+        lines.append(f"{self.answers} answers, {self.while_recovering} of them while waiting for a replacement")
+        lines.append(f"{len(self.failures)} failed or changed; pages in use are back at 0")
         lines.append(
             f"{self.taken_for_dead:.0f} processes taken for dead, {self.readmissions:.0f} requests admitted again"
         )
@@ -52,16 +57,18 @@ class Report:
         return "\n".join(lines + [f"FAILED: {failure}" for failure in self.failures[:10]])
 
 
-def stream_until(stop, running, cluster, cases, rng, report, lock):
-    while running.wait() and not stop.is_set():
-        request, expected = rng.choice(cases)
-        listener = Listener(cluster, request)
-        listener.join(170)
+def stream_until(stop, recovering, cluster, cases, rng, report, lock):
+    while not stop.is_set():
+        (path, body), expected = rng.choice(cases)
+        answer = read_stream(cluster, path, body)
         with lock:
             report.answers += 1
-            report.longest_pause = max(report.longest_pause, listener.longest_pause)
-            if listener.error or not listener.finish or "".join(listener.pieces) != expected:
-                report.failures.append(f"seed {request['seed']}: {listener.error or 'other text'}")
+            report.while_recovering += recovering.is_set()
+            report.longest_pause = max(report.longest_pause, answer.longest_pause)
+            if answer.error or answer.content != expected.content:
+                report.failures.append(f"{path} with seed {body['seed']}: {answer.error or 'another answer'}")
+        if recovering.is_set():  # fewer requests, so that the replacement gets some of the cores
+            stop.wait(rng.uniform(0, 4))
 
 
 def find_victim(cluster, role):
@@ -70,7 +77,18 @@ def find_victim(cluster, role):
     return len(ready) >= WORKERS[role] and max(ready, key=lambda worker: worker["requests"])["requests"] and ready
 
 
+def kill_several(cluster, rng, report):
+    """As when a host dies. It may take all workers of a role."""
+    pids = {worker["pid"] for worker in rng.sample(cluster.workers(), rng.randint(2, sum(WORKERS.values())))}
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    report.faults["several", "kill"] += 1
+    wait_for(lambda: all(worker["pid"] not in pids for worker in cluster.workers()), "the router", interval=0.01)
+
+
 def strike(cluster, role, kind, rng, report):
+    if role == "several":
+        return kill_several(cluster, rng, report)
     ready = wait_for(lambda: find_victim(cluster, role), f"a busy {role} worker", timeout=300, interval=0.02)
     pid = rng.choice([worker["pid"] for worker in ready if worker["requests"]])
     struck_at = time.monotonic()
@@ -94,17 +112,23 @@ def random_faults(count, rng):
         role = rng.choices(list(WORKERS), weights=list(WORKERS.values()))[0]
         if rng.random() < 0.1:
             yield role, "pause"
-        yield role, rng.choices(["kill", "freeze"], weights=[7, 3])[0]
+        yield rng.choices([(role, "kill"), (role, "freeze"), ("several", "kill")], weights=[6, 3, 1])[0]
+
+
+def all_ready(cluster, roles):
+    return all(len(cluster.workers(role, "ready")) >= WORKERS[role] for role in roles)
 
 
 def disturb(cluster, faults, rng, max_tokens=200):
-    requests = varied_requests(2 * STREAMS, max_tokens, lengths=(1, 40, 300, 700, 1500), seed=rng.random())
-    cases = list(zip(requests, complete_all(cluster, requests), strict=True))
-    report, stop, running, lock = Report(), threading.Event(), threading.Event(), threading.Lock()
+    requests = mixed_requests(2 * STREAMS, max_tokens, seed=rng.random())
+    with ThreadPoolExecutor(len(requests)) as pool:
+        cases = list(zip(requests, pool.map(lambda request: read_stream(cluster, *request), requests), strict=True))
+    assert [answer.error for _, answer in cases if answer.error] == []
+    report, stop, recovering, lock = Report(), threading.Event(), threading.Event(), threading.Lock()
     before, lost = cluster.metric("twostroke_readmissions_total"), cluster.metric("twostroke_workers_lost_total")
     clients = [
         threading.Thread(
-            target=stream_until, args=(stop, running, cluster, cases, random.Random(rng.random()), report, lock)
+            target=stream_until, args=(stop, recovering, cluster, cases, random.Random(rng.random()), report, lock)
         )
         for _ in range(STREAMS)
     ]
@@ -112,10 +136,11 @@ def disturb(cluster, faults, rng, max_tokens=200):
         client.start()
     try:
         for role, kind in faults:
-            if len(cluster.workers(role, "ready")) < WORKERS[role]:
-                running.clear()  # no new requests, so that the replacement has the cores to start on
-                wait_for(lambda: len(cluster.workers(role, "ready")) >= WORKERS[role], role, 400, 0.2)  # noqa: B023
-            running.set()
+            roles = list(WORKERS) if role == "several" else [role]
+            if not all_ready(cluster, roles):
+                recovering.set()
+                wait_for(partial(all_ready, cluster, roles), f"the replacements for {roles}", 400, 0.2)
+                recovering.clear()
             wait_for(lambda: cluster.get("/cluster")["requests"] >= STREAMS - 2, "the streams to open")
             strike(cluster, role, kind, rng, report)
             # A request that sees three crashes with no token between them is meant to fail, so wait for progress.
@@ -123,7 +148,6 @@ def disturb(cluster, faults, rng, max_tokens=200):
             wait_for(lambda: report.answers >= answers + STREAMS // 2, "the streams to go on")  # noqa: B023
     finally:
         stop.set()
-        running.set()
         for client in clients:
             client.join()
     wait_until_idle(cluster)
