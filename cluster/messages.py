@@ -18,6 +18,7 @@ PROTOCOL = 2
 
 Role = Literal["prefill", "decode", "detokenizer"]
 Finish = Literal["stop", "length"]
+FailureCode = Literal["invalid_request", "nan_logits"]
 Key = tuple[str, int]  # (request, attempt)
 
 
@@ -40,7 +41,7 @@ class Job:
     params: SamplingParams
     output: list[int] = field(default_factory=list)  # of earlier attempts
     attempt: int = 0
-    arrival: float = 0.0  # of the first attempt, on the router's clock: the oldest request is preempted last
+    arrival: float = 0.0  # of the first attempt, on the router's clock; it ranks jobs of equal priority
     detokenizer: str = ""  # the address that takes its `Output`
     cache_salt: str = ""  # jobs with different salts share no KV
     parent: str = ""  # the same for all choices of one prompt
@@ -253,6 +254,14 @@ class Reserved:
 
 
 @dataclass(frozen=True, slots=True)
+class Started:
+    """The sender has pages for this attempt, and computes its prompt."""
+
+    request: str
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
 class Decoding:
     """The hand-off is complete: the request no longer depends on its prefill worker."""
 
@@ -276,6 +285,7 @@ class Failed:
     request: str
     attempt: int
     reason: str
+    code: FailureCode = "invalid_request"
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,5 +297,5 @@ ToMember = Ping | Rejoin | Refused | Dismissed | Cancel
 ToDecode = Admit | PrefillHere
 OnLink = Announcement | Rendezvous
 ToDetokenizer = Open | Output
-ToRouter = Join | Heartbeat | Inventory | Stats | Reserved | Decoding | Dropped | Failed | Leaving
+ToRouter = Join | Heartbeat | Inventory | Stats | Reserved | Started | Decoding | Dropped | Failed | Leaving
 Message = ToMember | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter

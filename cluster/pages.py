@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from hashlib import blake2b
 
 from twostroke.cluster.messages import Fingerprint
@@ -29,6 +30,12 @@ class PageHashes:
     def __init__(self, seed: bytes = b"", *salts: str) -> None:
         self._root = blake2b(json.dumps(salts).encode(), digest_size=HASH_BYTES, key=seed).digest()
         self.values: list[bytes] = []
+
+    def prefix(self, end: int) -> "PageHashes":
+        """Those of another sequence that has the same first `end` tokens."""
+        other = copy(self)
+        other.values = self.values[: end // PAGE_TOKENS]
+        return other
 
     def extend(self, tokens: Sequence[int], end: int) -> list[bytes]:
         """Hash the whole pages within tokens[:end], and give all hashes so far."""

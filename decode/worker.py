@@ -15,7 +15,6 @@ class DecodeWorker(Worker):
         match message:
             case m.Admit(job, local):
                 self.add(job, remote=not local)
-                self.report(self.engine.admit())  # so that `Reserved` leaves before the next step
             case m.PrefillHere():
                 if request := self._reservation((message.request, message.attempt)):
                     self.engine.prefill_here(request)

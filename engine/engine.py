@@ -1,7 +1,7 @@
 """What a worker's loop drives: jobs go in, `step` schedules, runs and updates once, and events come out.
 
 A request waits until its pages are free. Then either its prompt is computed here in chunks, or a prefill worker's KV is
-received. It decodes, with whatever drafts the policy picks, until it ends or an older request needs its pages.
+received. It decodes, with whatever drafts the policy picks, until it ends or another request needs its pages.
 """
 
 import itertools
@@ -9,19 +9,23 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from twostroke.cluster.messages import Dropped, Failed, Finish, Job, Output, Reserved
+from twostroke.cluster.messages import Dropped, Failed, FailureCode, Finish, Job, Output, Reserved, Started
 from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.runner.plan import Executor, PendingStep
 from twostroke.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarError
 from twostroke.engine.sampling.logits_processor import LogitsProcessor, needs_processor
-from twostroke.engine.sampling.sampler import Sampled, add_sampling_hooks
+from twostroke.engine.sampling.sampler import Sampled, add_sampling_hooks, has_nan
 from twostroke.engine.scheduler import ScheduledBatch, Scheduler
 from twostroke.engine.stats import Counters, Gauges
+from twostroke.kernels.interface import NO_TOKEN
+
+DRAFT_LENGTH_STEPS = 32
+NAN_LOGITS = "the model's logits are NaN or infinite: its weights are damaged, or overflow this precision"
 
 # After an `Output` with `finish`, a `Dropped` or a `Failed`, the engine has forgotten the request.
-Event = Output | Reserved | Dropped | Failed
+Event = Output | Reserved | Started | Dropped | Failed
 
 
 @dataclass(slots=True)
@@ -57,7 +61,7 @@ class Engine:
         self._in_flight: InFlightBatch | None = None
         self._stuck = False  # the last step found nothing to run, and nothing has happened since
         self._serial = itertools.count()
-        self._draft_length = 0.0  # moving average, for each request and step
+        self._draft_length, self._averaged_steps = 0.0, 0  # a moving average, for each request and step
         self._updated_at: float | None = None
 
     def add(self, job: Job, *, remote: bool = False, prefill_only: bool = False) -> Request | None:
@@ -103,7 +107,7 @@ class Engine:
         self._collect_grammars()
         batch = self._scheduler.schedule()
         self._report_scheduling()
-        self._stuck = batch is None and previous is None
+        self._stuck = batch is None and previous is None and not self._scheduler.more_to_admit
         launched = self._run(batch) if batch else None
         if overlap:
             self._in_flight, launched = launched, previous
@@ -112,7 +116,7 @@ class Engine:
         return self.take_events()
 
     def admit(self) -> list[tuple[Job, Event]]:
-        """The part of `step` that needs no device, so that a `Reserved` need not wait for a whole step."""
+        """The part of `step` that needs no device, so that a `Reserved` or `Started` need not wait for a whole step."""
         self._scheduler.admit()
         self._report_scheduling()
         return self.take_events()
@@ -137,6 +141,11 @@ class Engine:
         request.remote = self._stuck = False
         self._scheduler.enqueue(request)
 
+    def release(self, request: Request) -> None:
+        """All its KV is packed, so others can have its slot and pages, however long the link takes."""
+        self._scheduler.remove(request)
+        request.phase, self._stuck = Phase.PACKED, False
+
     @property
     def idle(self) -> bool:
         """Whether `step` would do nothing. While a grammar is `compiling`, that may change with no call."""
@@ -147,7 +156,7 @@ class Engine:
     def gauges(self) -> Gauges:
         pool, running = self.cache.pools[0], len(self._scheduler.running)
         drift = self.policy.drift() if self.policy else (0.0, 0.0, False)
-        waiting = len(self.requests) - running
+        waiting = len(self._scheduler.waiting) + len(self.compiling)
         return Gauges(running, waiting, pool.used, pool.cached, pool.total, self._draft_length, *drift)
 
     def close(self) -> None:
@@ -186,8 +195,8 @@ class Engine:
         for request in scheduler.admitted:
             counters.prefix_cache_queries += len(request.tokens)
             counters.prefix_cache_hits += request.kv.computed
-            if request.remote:
-                self._events.append((request.job, Reserved(*request.key, request.kv.computed)))
+            event = Reserved(*request.key, request.kv.computed) if request.remote else Started(*request.key)
+            self._events.append((request.job, event))
         scheduler.preempted.clear()
         scheduler.admitted.clear()
 
@@ -218,7 +227,9 @@ class Engine:
                 self._count_verification(choice.length, len(run) - 1)
             self._emit(request, choice, run, in_flight.sampled.get(request.slot))
         if batch.decoding:
-            self._draft_length += ((counters.draft_tokens - drafted) / len(batch.decoding) - self._draft_length) / 32
+            self._averaged_steps = min(self._averaged_steps + 1, DRAFT_LENGTH_STEPS)
+            mean = (counters.draft_tokens - drafted) / len(batch.decoding)
+            self._draft_length += (mean - self._draft_length) / self._averaged_steps
         # Only while a request decodes on does the next step follow at once, so that the time between is its cost.
         self._updated_at = now if batch.decoding and batch.decoding[0].phase is Phase.DECODE else None
         for (request, rows, end), run in zip(batch.chunks, runs[len(batch.decoding) :], strict=True):
@@ -241,14 +252,17 @@ class Engine:
         tokens, finish = request.append(run)
         accepted = min(len(run) - 1, len(tokens))
         output = Output(job.request, job.attempt, position, tokens, finish, choice.length, accepted)
+        if sampled and sampled.logprobs:
+            output.logprobs = sampled.logprobs.read()[: len(tokens)]
+        if NO_TOKEN in tokens or (sampled and has_nan(output.logprobs, request.prompt_logprobs)):
+            self._fail(request, NAN_LOGITS, "nan_logits")
+            return None
         if sampled:
             if sampled.error or len(tokens) > sampled.rows:
                 self._fail(request, sampled.error or "the grammar is too complex to follow")
                 return None
             if not finish and not self._advance_grammar(request, tokens):
                 return None
-            if sampled.logprobs:
-                output.logprobs = sampled.logprobs.read()[: len(tokens)]
         self._events.append((job, output))
         self.counters.generation_tokens += len(tokens)
         self.cache.publish(request.kv, request.tokens, len(request.tokens) - 1)
@@ -279,9 +293,9 @@ class Engine:
         self._forget(request)
         self._events.append((request.job, Output(*request.key, request.output_length, [], finish)))
 
-    def _fail(self, request: Request, reason: str) -> None:
+    def _fail(self, request: Request, reason: str, code: FailureCode = "invalid_request") -> None:
         self._forget(request)
-        self._events.append((request.job, Failed(*request.key, reason)))
+        self._events.append((request.job, Failed(*request.key, reason, code)))
 
     def _forget(self, request: Request) -> None:
         del self.requests[request.job.request]

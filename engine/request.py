@@ -15,7 +15,8 @@ class Phase(Enum):
     WAITING = auto()
     RESERVED = auto()  # it has pages, which a prefill worker fills
     PREFILL = auto()
-    PREFILLED = auto()  # its last chunk was launched, and it keeps its pages until they have been sent
+    PREFILLED = auto()  # its last chunk was launched, and it keeps its pages until they have been packed
+    PACKED = auto()  # it has no pages, and its KV is on the way
     DECODE = auto()
     GONE = auto()
 
@@ -33,6 +34,7 @@ class Request:
     kv: RequestKV = field(default_factory=RequestKV)
 
     phase: Phase = Phase.WAITING
+    awaits: "Request | None" = None  # while it waits: a request that computes pages which it can share
     slot: int = -1
     cached_tokens: int | None = None  # that the prefix cache supplied, once it is admitted
     planned: int = 0  # the slot's length once the steps in flight end, if all their drafts are accepted

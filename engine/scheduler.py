@@ -2,7 +2,8 @@
 
 from bisect import insort
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, ge
+from typing import NamedTuple
 
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
@@ -13,6 +14,7 @@ from twostroke.engine.runner.plan import Executor, Plan, PlanEntry
 SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
 # On a CPU every further row lengthens the step, so prompts get few of them while streams are waiting on it.
 CPU_PROMPT_ROWS = 64
+MATCHED_TOKENS = 2**18  # that one round of admission looks up, since streams wait meanwhile
 
 _by_rank = attrgetter("rank")
 
@@ -27,18 +29,31 @@ class ScheduledBatch:
     chunks: list[tuple[Request, int, int]]  # with the chunk's rows, and the position where it ends
 
 
+class _Blocked(NamedTuple):
+    """A request that did not fit, and how things stood then."""
+
+    request: Request
+    running: tuple[int, int]  # how many requests had pages, and how many of those still lacked KV
+    available: list[int]  # pages, by group
+
+    def covers(self, now: "_Blocked") -> bool:
+        return self[:2] == now[:2] and all(map(ge, self.available, now.available))
+
+
 class Scheduler:
-    """The oldest request is admitted first and never loses its pages to a younger one, so none starves."""
+    """Requests are admitted in the order of their rank, and none loses its pages to one that ranks after it."""
 
     def __init__(self, executor: Executor, cache: KVCacheManager, policy: DraftPolicy | None) -> None:
         limits = executor.limits
         self.max_length = min(limits.tokens, cache.layout.max_length)
         self.slots = min(limits.slots, limits.rows)
-        self.waiting: list[Request] = []  # these three have the oldest first
+        self.waiting: list[Request] = []  # these three are in the order of rank
         self.running: list[Request] = []
         self._prefilling: list[Request] = []
         self.admitted: list[Request] = []  # these two are for the engine to report
         self.preempted: list[Request] = []
+        self.more_to_admit = False  # the last round of admission was cut short
+        self._blocked: _Blocked | None = None
         self._executor, self._cache, self._policy = executor, cache, policy
         self._drafts = policy.longest if policy else 0
         # A block draft writes its whole block, however few drafts are verified.
@@ -64,7 +79,7 @@ class Scheduler:
         insort(self.waiting, request, key=_by_rank)
 
     def remove(self, request: Request) -> None:
-        if request in self.waiting:
+        if request.phase is Phase.WAITING and request in self.waiting:
             self.waiting.remove(request)
         elif request.slot >= 0:
             self.running.remove(request)
@@ -76,16 +91,28 @@ class Scheduler:
         request.phase = Phase.GONE
 
     def admit(self) -> None:
-        """Give waiting requests their pages, in order, until one doesn't fit."""
+        """Give waiting requests their pages, in order, until one doesn't fit.
+
+        Looking a prompt up costs as much as it is long, so one that must wait is left alone until something changes.
+        """
+        self.more_to_admit = False
         if not self.waiting:
             return
-        filling = [other for other in self.running if other.kv.computed < other.kv.length]
+        filling, matched = [other for other in self.running if other.kv.computed < other.kv.length], 0
         for request in list(self.waiting):
             if not self._free_slots:
                 break
+            if _still_awaits(request, filling):
+                continue
+            now = _Blocked(request, (len(self.running), len(filling)), [pool.available for pool in self._cache.pools])
+            self.more_to_admit = matched >= MATCHED_TOKENS
+            if self.more_to_admit or (self._blocked and self._blocked.covers(now)):
+                break
+            matched += len(request.tokens)
             hit = self._hit_unless_more_is_coming(request, filling)
             if hit is not None:
                 if not self._allocate(request, hit):
+                    self._blocked = now
                     break
                 filling.append(request)
 
@@ -99,16 +126,10 @@ class Scheduler:
         """None while another request is filling the pages that this one needs next, so that waiting costs nothing."""
         if request.prompt_logprobs is not None and not self._cache.rewinds:
             return 0
-        parent = request.job.parent
-        if parent and any(other.phase is Phase.RESERVED and other.job.parent == parent for other in filling):
-            return None
-        hit, hashes = self._cache.match(request.kv, request.tokens), request.kv.hashes.values
-        for other in filling if not request.remote else ():
-            index, theirs = other.kv.computed // PAGE_TOKENS, other.kv.hashes.values
-            wanted = hit // PAGE_TOKENS <= index < min(len(hashes), len(theirs)) and hashes[index] == theirs[index]
-            if wanted and other.phase is not Phase.RESERVED:
-                return None
-        return hit
+        hit = self._cache.match(request.kv, request.tokens)
+        ahead = (other for other in filling if other.kv.computed // PAGE_TOKENS >= hit // PAGE_TOKENS)
+        request.awaits = next((other for other in ahead if _computes_for(other, request)), None)
+        return None if request.awaits else hit
 
     def _allocate(self, request: Request, hit: int) -> bool:
         length = end = len(request.tokens)
@@ -122,6 +143,8 @@ class Scheduler:
         if request.cached_tokens is None:
             self.admitted.append(request)
         request.cached_tokens, request.slot = hit, self._free_slots.pop()
+        if self._blocked and self._blocked.request is request:
+            self._blocked = None
         self.waiting.remove(request)
         insort(self.running, request, key=_by_rank)
         if request.remote:
@@ -165,10 +188,10 @@ class Scheduler:
             return end
         mapped = [len(table) for table in kv.tables]
         self._cache.grow(kv, end)
-        # The youngest itself keeps its pages, and sits out until an older one ends or takes them.
-        while kv.capacity <= request.planned and (youngest := self.running[-1]) is not request:
-            self.remove(youngest)
-            self.preempted.append(youngest)
+        # The last itself keeps its pages, and sits out until another ends or takes them.
+        while kv.capacity <= request.planned and (last := self.running[-1]) is not request:
+            self.remove(last)
+            self.preempted.append(last)
             self._cache.grow(kv, end)
         for group, (table, first) in enumerate(zip(kv.tables, mapped, strict=True)):
             if len(table) > first:
@@ -182,17 +205,19 @@ class Scheduler:
         return min(budget, max(CPU_PROMPT_ROWS, 2 * decoding)) if self._executor.kernels.synchronous else budget
 
     def _chunks(self, budget: int) -> list[tuple[Request, int]]:
-        """Share `budget` rows among the prompts: a quarter to the oldest, the rest to those nearest their end.
+        """Share `budget` rows among the prompts: a quarter to the first, then by priority and nearness to their end.
 
         Equal shares would make every prompt of a burst wait for the last.
         """
         wanted = {}
-        for request in sorted(self._prefilling, key=lambda request: len(request.tokens) - request.planned):
+        for request in sorted(
+            self._prefilling, key=lambda each: (each.params.priority, len(each.tokens) - each.planned)
+        ):
             rows = min(len(request.tokens), request.kv.capacity) - request.planned
             wanted[request] = rows if request.prompt_logprobs is None else min(rows, SCORED_ROWS)
-        oldest = self._prefilling[0]
-        given = {oldest: min(wanted[oldest], -(-budget // 4))}
-        budget -= given[oldest]
+        first = self._prefilling[0]
+        given = {first: min(wanted[first], -(-budget // 4))}
+        budget -= given[first]
         for request, rows in wanted.items():
             more = min(rows - given.get(request, 0), budget)
             given[request] = given.get(request, 0) + more
@@ -222,3 +247,18 @@ class Scheduler:
             request.phase = Phase.PREFILLED if request.prefill_only else Phase.DECODE
             request.in_flight += 1
         return PlanEntry(request.slot, rows, 0, last, scored=0 if request.prompt_logprobs is None else rows - last)
+
+
+def _computes_for(other: Request, request: Request) -> bool:
+    """Whether the page that `other` computes next is also one of the request's."""
+    index, own, theirs = other.kv.computed // PAGE_TOKENS, request.kv.hashes.values, other.kv.hashes.values
+    same = index < min(len(own), len(theirs)) and own[index] == theirs[index]
+    return same and not request.remote and other.phase is not Phase.RESERVED
+
+
+def _still_awaits(request: Request, filling: list[Request]) -> bool:
+    """Whether its prompt's KV is on its way, to the request that it waited for before or to another of its choices."""
+    if request.awaits and request.awaits in filling and _computes_for(request.awaits, request):
+        return True
+    parent = request.job.parent
+    return bool(parent) and any(other.phase is Phase.RESERVED and other.job.parent == parent for other in filling)

@@ -52,7 +52,7 @@ class Worker:
         if not self.engine.idle:
             counters = self.engine.counters
             before = counters.prompt_tokens_computed + counters.generation_tokens
-            self.report(self.engine.step())
+            self.report(self.engine.step() + self.engine.admit())  # pages that came free are announced at once
             if tokens := counters.prompt_tokens_computed + counters.generation_tokens - before:
                 self._steps_by_size[(tokens - 1).bit_length()] += 1
 
@@ -62,6 +62,7 @@ class Worker:
     def add(self, job: m.Job, *, remote: bool = False, prefill_only: bool = False) -> Request | None:
         if request := self.engine.add(job, remote=remote, prefill_only=prefill_only):
             log.debug("request %s: attempt %d taken, with %d tokens", job.request, job.attempt, len(job.prompt))
+        self.report(self.engine.admit())  # so that the answer leaves before the next step, which may be the last
         return request
 
     def report(self, events: list[tuple[m.Job, Event]]) -> None:

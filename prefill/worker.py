@@ -1,6 +1,6 @@
 """The prefill worker: it computes prompts, emits each one's first token, and sends its KV to a decode worker.
 
-A request's pages stay pinned until they have been sent. They are packed a chunk at a time, while later ones are being
+A request's pages stay pinned until they have been packed. That happens a chunk at a time, while later ones are being
 computed, and only when the link has room.
 """
 
@@ -88,8 +88,15 @@ class PrefillWorker(Worker):
         handoff.in_flight += size
         pages = list(self.engine.cache.pages_of(request.kv, chunk.segments))
         self.connector.save(handoff.peer, chunk, executor.pack(pages, request.slot if handoff.packed else None))
+        if handoff.packed:
+            self.engine.release(request)
         return size
 
 
+def make_prefill_engine(settings: Settings) -> Engine:
+    # Not under `auto`: a step that is launched ahead holds up the packing of the chunk before it.
+    return make_engine(settings, overlap=settings.overlap == "on")
+
+
 def run(settings: Settings) -> None:
-    run_worker(settings, "prefill", make_engine, PrefillWorker)
+    run_worker(settings, "prefill", make_prefill_engine, PrefillWorker)

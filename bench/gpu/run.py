@@ -18,7 +18,7 @@ from twostroke.bench.gpu.models import LLAMA_3_8B, Sizes, Workload
 from twostroke.bench.gpu.peers import Generate, attention_seconds, copy_bandwidth
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.messages import Job, Output
+from twostroke.cluster.messages import Job, Output, Started
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.engine import make_decode_engine
@@ -163,7 +163,7 @@ class Benchmark:
 
 def outputs(events: list[tuple[Job, Event]]) -> list[Output]:
     for _, event in events:
-        if not isinstance(event, Output):
+        if not isinstance(event, Output | Started):
             raise UserError(f"the benchmark's requests do not fit: {event}")
     return [event for _, event in events if isinstance(event, Output)]
 

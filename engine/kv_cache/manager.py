@@ -23,6 +23,7 @@ class RequestKV:
     hashes: PageHashes = field(default_factory=PageHashes)
     tables: list[list[int]] = field(default_factory=list)  # by group; NO_PAGE where it holds none
     length: int = 0  # the tokens that it was admitted with
+    hit: int = 0  # those of them that the prefix cache supplied
     computed: int = 0  # leading tokens whose KV is final
     capacity: int = 0  # rows can be written below this position
 
@@ -73,7 +74,7 @@ class KVCacheManager:
             if not group.is_state and fresh + pool.unheld(held) + spare > pool.available:
                 return False
             plans.append((first, held, fresh))
-        kv.tables, kv.length, kv.computed = [], length, hit
+        kv.tables, kv.length, kv.hit, kv.computed = [], length, hit, hit
         for group, pool, (first, held, fresh) in zip(self.layout.groups, self.pools, plans, strict=True):
             pool.share(held)
             table = [NO_PAGE] * first + held + ([] if group.is_state else pool.allocate(fresh))
@@ -183,7 +184,8 @@ class KVCacheManager:
                 superseded = range(_index(group, before - PAGE_TOKENS), _index(group, now - PAGE_TOKENS))
                 behind += [index for index in superseded if not self._in_snapshot(kv, group, index)]
             for index in behind:
-                pool.release([table[index]], evict_first=not self._in_snapshot(kv, group, index))
+                was_hit = index < kv.hit // group.page_tokens  # others may branch off there too
+                pool.release([table[index]], evict_first=not was_hit and not self._in_snapshot(kv, group, index))
                 table[index] = NO_PAGE
 
 

@@ -3,6 +3,7 @@
 A step whose requests need neither has no hooks, and is one recording from its first kernel to its last.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,7 @@ class Logprobs:
 
     def pick(self, tokens: Tensor) -> None:
         assert self._all is not None
-        own = self._all.gather(1, tokens.long().unsqueeze(1)).squeeze(1)
+        own = self._all.gather(1, tokens.long().clamp(min=0).unsqueeze(1)).squeeze(1)
         top, ids = self._all.topk(self._alternatives, dim=1)
         self._parts = [part.to("cpu", non_blocking=True) for part in (own, ids, top)]
         self._all = None
@@ -34,6 +35,11 @@ class Logprobs:
     def read(self) -> list[TokenLogprobs]:
         rows = zip(*(part.tolist() for part in self._parts), strict=True)
         return [TokenLogprobs(own, tuple(zip(ids, top, strict=True))) for own, ids, top in rows]
+
+
+def has_nan(*logprobs: list[TokenLogprobs] | None) -> bool:
+    """The sampler sees no NaN that a mask has covered, and none of a prompt's rows."""
+    return any(math.isnan(entry.logprob) for entries in logprobs for entry in entries or ())
 
 
 @dataclass(slots=True)

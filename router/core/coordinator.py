@@ -67,10 +67,10 @@ class Coordinator:
 
     def handle(self, sender: str, message: m.Message, now: float) -> None:
         member = self.membership.members.get(sender)
-        if isinstance(message, m.Output | m.Reserved | m.Decoding | m.Dropped | m.Failed):
+        if isinstance(message, m.Output | m.Reserved | m.Started | m.Decoding | m.Dropped | m.Failed):
             entry = self.journal.get(message.request)
             if member and entry and entry.attempt == message.attempt and entry.id in member.requests:
-                self._on_progress(entry, message, now)
+                self._on_progress(entry, member, message, now)
         elif isinstance(message, m.Heartbeat):
             if beating := self.membership.members.get(message.member):
                 beating.heard_at, beating.busy_seconds = now, message.busy_seconds
@@ -108,8 +108,8 @@ class Coordinator:
             self._metrics.lost_member(member.role)
         self._remove(member)
         for entry in entries:
-            was_running = entry.stage is not Stage.ADMITTED or entry.local
-            entry.crashes += crashed and was_running
+            if crashed:
+                entry.count_crash(member)
             self._withdraw(entry)
         for entry in entries:
             self._restart(entry, "worker_lost", now)
@@ -143,21 +143,25 @@ class Coordinator:
                 member.leaving = True
                 self._see_off_leavers(now)
 
-    def _on_progress(self, entry: JournalEntry, message: m.Message, now: float) -> None:
+    def _on_progress(self, entry: JournalEntry, sender: Member, message: m.Message, now: float) -> None:
         match message:
             case m.Output():
                 self._on_text(entry, message, now)
             case m.Reserved() if entry.stage is Stage.ADMITTED:
                 self._on_reserved(entry, message.held_tokens, now)
+            case m.Started() if sender is entry.prefill:
+                entry.prefill_started = True
+            case m.Started() if entry.stage is Stage.ADMITTED:
+                self._start_decoding(entry, now)
             case m.Decoding() if entry.stage is Stage.PREFILLING and entry.prefill and entry.decode:
                 self._placement.link_worked(entry.prefill, entry.decode)
-                self._start_decoding(entry)
+                self._start_decoding(entry, now)
             case m.Dropped():
                 if message.reason == "link" and entry.prefill and entry.decode:
                     self._placement.link_broke(entry.prefill, entry.decode, now)
                 self._restart(entry, message.reason, now)
             case m.Failed():
-                self._fail(entry, 400, "invalid_request", message.reason)
+                self._fail(entry, 400 if message.code == "invalid_request" else 500, message.code, message.reason)
 
     def _on_reserved(self, entry: JournalEntry, held_tokens: int, now: float) -> None:
         assert entry.decode is not None
@@ -167,7 +171,7 @@ class Coordinator:
         self._metrics.reserved(entry.length - held_tokens, handed_off=entry.prefill is not None)
         if entry.prefill is None:
             self._outside.send(entry.decode.id, m.PrefillHere(entry.id, entry.attempt))
-            self._start_decoding(entry)
+            self._start_decoding(entry, now)
             return
         entry.stage = Stage.PREFILLING
         entry.prefill.requests.add(entry.id)
@@ -175,9 +179,9 @@ class Coordinator:
         self._audit.doubted.pop(entry, None)
         self._outside.send(entry.prefill.id, m.Prefill(_job(entry), held_tokens, entry.decode.join.addresses))
 
-    def _start_decoding(self, entry: JournalEntry) -> None:
+    def _start_decoding(self, entry: JournalEntry, now: float) -> None:
         self._release_prefill(entry)
-        entry.stage = Stage.DECODING
+        entry.stage, entry.scheduled_at = Stage.DECODING, entry.scheduled_at or now
         self.queued.discard(entry)
         self._audit.doubted.pop(entry, None)
 
@@ -187,7 +191,7 @@ class Coordinator:
                 self._restart(entry, "lost_message", now)
             return
         if entry.stage is Stage.ADMITTED or (entry.stage is Stage.PREFILLING and text.position > entry.replayed):
-            self._start_decoding(entry)
+            self._start_decoding(entry, now)
         entry.output += text.tokens
         entry.characters_sent += len(text.text)
         entry.crashes = entry.losses = 0
@@ -205,7 +209,7 @@ class Coordinator:
         if entry.crashes >= MOST_CRASHES:
             self._fail(entry, 500, "worker_crashed", f"{entry.crashes} workers in a row crashed while running it")
         elif entry.losses >= MOST_LOSSES:
-            self._fail(entry, 500, "messages_lost", f"the cluster lost its messages {entry.losses} times in a row")
+            self._fail(entry, 500, "messages_lost", f"the cluster lost it {entry.losses} times in a row")
         else:
             self._withdraw(entry)
             entry.attempt += 1
@@ -230,7 +234,7 @@ class Coordinator:
         entry.stage, entry.replayed, entry.serial = Stage.ADMITTED, len(entry.output), self._audit.serial
         # Only the first choice of a prompt goes through a prefill worker. The others share its pages.
         beside = self._placement.join_choices(entry, decoders)
-        entry.local = beside is not None or not self.membership.ready("prefill")
+        local = beside is not None or not self.membership.ready("prefill")
         entry.decode = beside or self._placement.choose_decode(entry, decoders)
         entry.detokenizer = self._placement.choose_detokenizer(detokenizers)
         for member in entry.members:
@@ -240,7 +244,7 @@ class Coordinator:
         opening = m.Open(entry.id, entry.attempt, tail, job.output, entry.characters_sent, request.options, job.params)
         log.debug("request %s: attempt %d goes to %s", entry.id, entry.attempt, entry.decode.id)
         self._outside.send(entry.detokenizer.id, opening)
-        self._outside.send(entry.decode.id, m.Admit(job, entry.local))
+        self._outside.send(entry.decode.id, m.Admit(job, local))
 
     def _withdraw(self, entry: JournalEntry) -> None:
         """End the present attempt everywhere."""
@@ -258,7 +262,7 @@ class Coordinator:
         if entry.prefill is not None:
             self._placement.prefill_ended(entry)
             entry.prefill.requests.discard(entry.id)
-            entry.prefill = None
+            entry.prefill, entry.prefill_started = None, False
 
     def _fail(self, entry: JournalEntry, status: int, code: str, reason: str) -> None:
         if entry.id in self.journal:

@@ -29,13 +29,13 @@ class JournalEntry:
     # The present attempt
     attempt: int = 0
     stage: Stage = Stage.WAITING
-    waiting_since: float = 0.0
+    waiting_since: float = 0.0  # once it is placed, when that was
     replayed: int = 0  # output tokens that it began with
-    local: bool = False  # the decode worker was asked to compute the prompt
     decode: Member | None = None
     prefill: Member | None = None
     detokenizer: Member | None = None
     prefill_tokens: int = 0  # what it adds to its prefill worker's load
+    prefill_started: bool = False
     serial: int = 0  # the last ping before its latest message
 
     # Since its last token
@@ -63,6 +63,15 @@ class JournalEntry:
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.output)
+
+    def count_crash(self, member: Member) -> None:
+        """Only a member that ran it counts: when a host dies, a request may move to several that are dead already."""
+        was_alive = member.heard_at >= self.waiting_since
+        has_pages = self.prefill_started if member is self.prefill else self.stage is not Stage.ADMITTED
+        if has_pages and (was_alive or member is not self.detokenizer):  # a detokenizer doesn't say what it starts
+            self.crashes += 1
+        else:
+            self.losses += was_alive  # so that one which kills its workers on arrival ends too
 
 
 MOST_CRASHES = 3

@@ -18,7 +18,7 @@ from twostroke.router.core.membership import Member
 COUNTERS = {
     "prompt_tokens": ("vllm:prompt_tokens", "Prompt tokens of the requests that were answered."),
     "delivered_tokens": ("vllm:generation_tokens", "Output tokens."),
-    "preemptions": ("vllm:num_preemptions", "Requests that lost their pages to an older one."),
+    "preemptions": ("vllm:num_preemptions", "Requests that lost their pages to another."),
     "prefix_cache_queries": ("vllm:prefix_cache_queries", "Tokens looked up in a worker's prefix cache."),
     "prefix_cache_hits": ("vllm:prefix_cache_hits", "Tokens found there."),
     "rest_tokens": ("vllm:external_prefix_cache_queries", "Prompt tokens that a decode worker did not hold."),
@@ -79,7 +79,9 @@ class Metrics:
             "vllm:request_success", "Requests that ended.", finished_reason="stop length abort"
         )
         self._failed = self._counter(
-            "twostroke_requests_failed", "Requests refused or given up.", code="queue_full no_worker worker_crashed"
+            "twostroke_requests_failed",
+            "Requests refused or given up.",
+            code="queue_full no_worker worker_crashed nan_logits",
         )
         self._restarted = self._counter(
             "twostroke_readmissions",
@@ -101,7 +103,7 @@ class Metrics:
         entry.last_token_at = now
         if text.finish is None:
             return
-        scheduled_at = entry.scheduled_at or entry.arrived_at
+        scheduled_at = entry.scheduled_at or now
         self._latency.observe(now - entry.arrived_at)
         self._queue.observe(scheduled_at - entry.arrived_at)
         self._prefill.observe(max(entry.first_token_at - scheduled_at, 0))

@@ -71,9 +71,12 @@ class Placement:
         if not entry.request.parent:
             return None
         others = self._choices.setdefault(entry.request.parent, set())
-        found = next((other.decode for other in others if other.decode in members), None)
+        found = next((other for other in others if other.decode in members), None)
         others.add(entry)
-        return found
+        if found and not entry.page_hashes:
+            length = len(entry.request.prompt)
+            entry.page_hashes = {seed: hashes.prefix(length) for seed, hashes in found.page_hashes.items()}
+        return found.decode if found else None
 
     def choose_decode(self, entry: JournalEntry, members: Sequence[Member]) -> Member:
         most = 2 * min(len(member.requests) for member in members) + SPARE_REQUESTS

@@ -35,6 +35,7 @@ EXAMPLES = [
     m.Inventory(3, [m.Held("r", 1, 4, reserved=True)]),
     m.Stats({"steps": 1}, {"running": 2.0}, [3, 1]),
     m.Reserved("r", 1, 16),
+    m.Started("r", 1),
     m.Decoding("r", 1),
     m.Dropped("r", 1, "link"),
     m.Failed("r", 1, "why"),

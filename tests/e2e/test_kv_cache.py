@@ -51,7 +51,7 @@ def test_40_choices_are_transferred_once_and_hold_their_prompt_once(cluster):
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
 def test_two_salts_share_no_page(cluster, route):
-    text = f"A prompt that only the test of {route} sends. " * 8
+    text = f"Only the test of {route} sends this prompt. " * 8
     body = {"model": "tiny", "max_tokens": 4, "temperature": 0}
     body |= {"prompt": text} if route == "/v1/completions" else {"messages": [{"role": "user", "content": text}]}
     found = []

@@ -171,6 +171,13 @@ def test_a_window_is_kept_longest_on_the_grid_and_at_the_ends():
     assert hits == {0, 96, 112, 128, 192, 240}  # the window before 112 lies within those before its neighbours
 
 
+def test_a_window_at_which_requests_keep_branching_off_stays_cached():
+    world, shared = Model(make_cache([WINDOW], 60, cache_pages=12)), list(range(48))
+    world.complete([*shared, 999])
+    hits = [world.complete([*shared, *[turn] * 100]) for turn in range(1000, 1006)]
+    assert hits == [48] * 6
+
+
 def test_a_hidden_state_costs_no_hit():
     world = Model(make_cache([FULL, HIDDEN], 60))
     world.complete(list(range(100)))

@@ -10,7 +10,7 @@ import torch
 from llguidance import LLMatcher
 
 from tests.support.engines import one, prompt, run
-from twostroke.cluster.messages import Job
+from twostroke.cluster.messages import Job, Output
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -99,7 +99,7 @@ def test_a_replay_goes_on_as_the_first_attempt_would_have(engines, plain):
         engine.add(Job("replay", PROMPT, params, answer.tokens[:7]))
         outputs = []
         while engine.requests:
-            outputs += [output for _, output in engine.step()]
+            outputs += [event for _, event in engine.step() if isinstance(event, Output)]
         assert outputs[0].position == 7
         assert [token for output in outputs for token in output.tokens] == answer.tokens[7:]
         assert [entry for output in outputs for entry in output.logprobs] == answer.logprobs[7:]

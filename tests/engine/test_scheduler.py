@@ -7,11 +7,12 @@ import pytest
 from tests.support.engines import Pair, run
 from tests.support.fake_runner import MODELS, VOCABULARY, FakeRunner, expected_output
 from twostroke.cluster.draft_schedule import parse_draft_length
-from twostroke.cluster.messages import Job, PrefillHere, Reserved
+from twostroke.cluster.messages import Job, Output, PrefillHere, Reserved, Started
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.decode.speculation.costs import CostCurve, Costs
 from twostroke.decode.speculation.fixed import FixedLengths
 from twostroke.decode.speculation.planner import Planner, StepwisePlanner
+from twostroke.engine import scheduler
 from twostroke.engine.engine import Engine
 from twostroke.golden.lookup import Golden
 
@@ -35,7 +36,9 @@ def random_request(rng, histories, limit):
     history = rng.choice(histories)
     prompt = history[: rng.choice([0, 16, 32, len(history)])] + rng.choices(range(VOCABULARY), k=rng.choice([0, 5, 30]))
     stops = (0,) if rng.random() < 0.3 else ()
-    return prompt[: limit - 1] or [1], SamplingParams(rng.randint(1, 70), seed=rng.randrange(2), stop_token_ids=stops)
+    return prompt[: limit - 1] or [1], SamplingParams(
+        rng.randint(1, 70), seed=rng.randrange(2), stop_token_ids=stops, priority=rng.choice([0, 0, -1, 5])
+    )
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -43,7 +46,7 @@ def random_request(rng, histories, limit):
 def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed, model):
     rng = random.Random(seed)
     decode = random_engine(rng, model)
-    prefill = Engine(FakeRunner(rows=20, pages=rng.choice([14, 30]), model=model))
+    prefill = Engine(FakeRunner(rows=20, pages=rng.choice([14, 30]), model=model), overlap=rng.random() < 0.5)
     pair = Pair(decode, prefill, capacity=rng.choice([1, 2000, 10**6]))
     histories, jobs, cancelled = [[3] * 40], [], set()
     hand_off, preempted = pair.on_reserved, pair.on_dropped
@@ -55,7 +58,7 @@ def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed, model):
             hand_off(job, held_tokens)
 
     def on_dropped(job, reason):
-        assert job.arrival > min(other.arrival for other in pair.jobs.values())
+        assert (job.params.priority, job.arrival) > min((j.params.priority, j.arrival) for j in pair.jobs.values())
         preempted(job, reason)
 
     pair.local, pair.on_reserved, pair.on_dropped = lambda job: rng.random() < 0.5, on_reserved, on_dropped
@@ -87,7 +90,7 @@ def test_a_long_prompt_blocks_no_short_one_and_is_not_starved_by_them():
     engine.add(Job("long", [1] * 300, SamplingParams(1)))
     for step in range(300 // 12):
         engine.add(Job(step, [2 + step % 9] * 12, SamplingParams(1)))
-        finished = [job.request for job, _ in engine.step()]
+        finished = [job.request for job, event in engine.step() if isinstance(event, Output)]
         assert step in finished
         if "long" in finished:
             return
@@ -132,7 +135,72 @@ def test_the_overlapped_loop_launches_a_step_before_it_reads_the_last():
     runner = FakeRunner()
     engine = Engine(runner, FixedLengths(parse_draft_length("3"), Golden(), has_head=True), overlap=True)
     engine.add(Job(0, [1] * 10, SamplingParams(100)))
-    assert engine.step() == []
+    assert [event for _, event in engine.step()] == [Started(0, 0)]
     for read in range(1, 10):
         assert len(engine.step()) == 1
         assert len(runner.plans) == read + 1 and runner.plans[-1].depth == 3
+
+
+def test_lower_priorities_are_admitted_first():
+    engine = Engine(FakeRunner(slots=1))
+    for arrival, priority in enumerate([3, 0, -2, 0, 1]):
+        engine.add(Job(arrival, [1 + arrival] * 5, SamplingParams(2, priority=priority), arrival=arrival))
+    events = [event for _ in range(10) for _, event in engine.step()]
+    assert [event.request for event in events if isinstance(event, Started)] == [2, 1, 3, 4, 0]
+
+
+@pytest.mark.parametrize(("priority", "victim"), [(0, "young"), (-1, "old")])
+def test_lower_priorities_are_preempted_last(priority, victim):
+    pair, preempted = Pair(Engine(FakeRunner(pages=7))), set()
+    pair.on_dropped = lambda job, _: (preempted.add(job.request), pair.restart(job.request))
+    pair.open(Job("old", [1] * 10, SamplingParams(80), arrival=0))
+    pair.open(Job("young", [2] * 10, SamplingParams(80, priority=priority), arrival=1))
+    assert [len(answer.tokens) for answer in pair.finish()] == [80, 80]
+    assert preempted == {victim}
+
+
+@pytest.mark.parametrize("prefill_pages", [None, 4, 30])
+def test_an_answer_ends_with_the_pool(prefill_pages):
+    engine, prompt, params = Engine(FakeRunner(pages=6)), [1] * 10, SamplingParams(32_000)
+    (answer,) = run(engine, [(prompt, params)], prefill_pages and Engine(FakeRunner(pages=prefill_pages)))
+    assert (answer.tokens, answer.finish) == (expected_output(prompt, params, engine.max_length), "length")
+    assert 80 < engine.max_length <= 97
+
+
+def count_lookups(engine, monkeypatch):
+    looked_up, match = [], engine.cache.match
+    monkeypatch.setattr(engine.cache, "match", lambda kv, tokens: looked_up.append(len(tokens)) or match(kv, tokens))
+    return looked_up
+
+
+def test_choices_that_wait_for_their_prompt_are_not_looked_up_in_every_step(monkeypatch):
+    engine = Engine(FakeRunner(slots=20, rows=20, tokens=900, pages=100))
+    looked_up = count_lookups(engine, monkeypatch)
+    answers = run(engine, [([1] * 800, SamplingParams(2, seed=seed)) for seed in range(20)])
+    assert [answer.outputs[0].cached_tokens for answer in answers] == [0] + [800] * 19
+    assert len(looked_up) <= 2 * 20
+
+
+def test_a_prompt_that_does_not_fit_is_not_looked_up_in_every_step(monkeypatch):
+    engine = Engine(FakeRunner(pages=12))
+    looked_up = count_lookups(engine, monkeypatch)
+    answers = run(engine, [([1] * 40, SamplingParams(100)), ([2] * 150, SamplingParams(2))])
+    assert [len(answer.tokens) for answer in answers] == [100, 2]
+    assert len(looked_up) <= 4
+
+
+def test_a_burst_of_prompts_is_looked_up_over_several_steps(monkeypatch):
+    monkeypatch.setattr(scheduler, "MATCHED_TOKENS", 100)
+    engine = Engine(FakeRunner(pages=100))
+    for index in range(7):
+        engine.add(Job(index, [1 + index] * 50, SamplingParams(1)), remote=True)
+    reserved = []
+    while not engine.idle:
+        reserved.append(len(engine.step()))
+    assert reserved == [2, 2, 2, 1]
+
+
+def test_the_mean_draft_length_is_right_from_the_first_step():
+    engine = Engine(FakeRunner(), FixedLengths(parse_draft_length("3"), Golden(), has_head=True))
+    run(engine, [([1] * 5, SamplingParams(6))])
+    assert engine.gauges().draft_length == 3

@@ -11,7 +11,7 @@ from tests.gpu.workloads import DEEPSEEK_V3, random_plans
 from tests.support.tiny import write_model
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from twostroke.bench.gpu.models import LLAMA_3_8B
-from twostroke.cluster.messages import Job, Output
+from twostroke.cluster.messages import Job, Output, Started
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
 from twostroke.decode.engine import make_decode_engine
@@ -83,7 +83,7 @@ def test_the_engine_waits_only_for_the_step_before(load, draft_length):
             engine.add(Job(key, list(range(key, 12 + key)), SamplingParams(max_tokens=4 + 3 * (3 - key), **kind)))
         while not engine.idle:
             before = gpu.waits
-            events += [event for _, event in engine.step()]
+            events += [event for _, event in engine.step() if not isinstance(event, Started)]
             waits.append(gpu.waits - before)
         runner.unpack([(0, [3, 4]), (1, [3])], 1, runner.pack([(0, [1, 2]), (1, [1])], 0))
         runner.restore_state(0, 1, 3)

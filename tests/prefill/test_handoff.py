@@ -6,7 +6,9 @@ from tests.support.engines import Pair
 from tests.support.fake_runner import FakeRunner, expected_output
 from twostroke.cluster import messages as m
 from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster.settings import Settings
 from twostroke.engine.engine import Engine
+from twostroke.prefill.worker import make_prefill_engine
 
 PARAMS = SamplingParams(8)
 LONG = [index % 11 for index in range(2000)]
@@ -35,7 +37,8 @@ def test_a_long_prompt_is_packed_only_as_the_link_takes_it_and_its_pages_stay_pi
     assert pair.prefill.engine.counters.prompt_tokens_computed == 2000
     while pair.prefill.connector.saved:
         assert bytes_in_flight(pair) < 1.3 * CAPACITY  # the cap, and at most one chunk over it
-        assert pair.prefill.engine.gauges().pages_used == 125
+        all_packed = pair.prefill.connector.saved[-1][1].first_token is not None
+        assert pair.prefill.engine.gauges().pages_used == (0 if all_packed else 125)
         pair.deliver()
         pair.step()
     assert len(pair.chunks) > 20
@@ -54,6 +57,18 @@ def test_a_stuck_peer_holds_up_no_other():
     pair.step()
     assert bytes_in_flight(pair, ("frozen",)) == 0
     pair.finish()
+
+
+def test_requests_that_are_packed_for_a_stuck_peer_give_up_their_slots():
+    pair = Pair(Engine(FakeRunner()), Engine(FakeRunner(slots=2)))
+    for name in "abc":
+        pair.prefill.handle(m.Prefill(m.Job(name, [2] * 40, PARAMS), 0, ("frozen",)))
+    pair.open(m.Job("r", [1] * 40, PARAMS))
+    run_without_delivering(pair)
+    assert {chunk.request for _, chunk, _ in pair.prefill.connector.saved if chunk.first_token is not None} == set(
+        "abcr"
+    )
+    assert [held.request for held in pair.prefill.held()] == [*"abcr"]
 
 
 def test_a_short_prompt_does_not_wait_for_the_whole_of_a_long_one():
@@ -90,3 +105,11 @@ def test_choices_share_one_transfer_and_one_copy_of_their_prompt(model, length, 
     assert [answer.tokens for answer in pair.finish()] == [expected_output(prompt, own) for own in params]
     assert {chunk.request for chunk, _ in pair.chunks} == {"0"}
     assert decode.counters.prompt_tokens_computed <= 39 * decode.cache.layout.alignment
+
+
+@pytest.mark.parametrize(("flag", "overlaps"), [("on", True), ("off", False), ("auto", False)])
+def test_a_prefill_worker_overlaps_its_steps_when_told_to(tiny_model, flag, overlaps):
+    engine = make_prefill_engine(Settings(model=str(tiny_model), draft="none", overlap=flag, kv_tokens=256, threads=1))
+    engine.add(m.Job("r", [5] * 10, SamplingParams(4)), prefill_only=True)
+    first_tokens = [[event for _, event in engine.step() if isinstance(event, m.Output)] for _ in range(2)]
+    assert [len(each) for each in first_tokens] == ([0, 1] if overlaps else [1, 0])

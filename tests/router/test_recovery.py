@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
 from tests.support.fake_runner import MODELS
 from tests.support.simulated_cluster import POISON, World, expected_output
 from twostroke.cluster import messages as m
 from twostroke.cluster.sampling import SamplingParams
+from twostroke.router.core.coordinator import MOST_LOSSES
 from twostroke.router.core.sequence import SequenceRequest
 from twostroke.text.detokenizer import TokenBytes
 
@@ -96,7 +98,9 @@ def test_lost_late_and_repeated_messages_change_no_text(vocabulary, tokenizer, s
     assert_nothing_left(world)
 
 
-@pytest.mark.parametrize("kind", [m.Open, m.Admit, m.Reserved, m.Prefill, m.Decoding, m.Output, "text", m.Cancel])
+@pytest.mark.parametrize(
+    "kind", [m.Open, m.Admit, m.Reserved, m.Prefill, m.Started, m.Decoding, m.Output, "text", m.Cancel]
+)
 @pytest.mark.parametrize("max_tokens", [1, 20])
 def test_the_loss_of_any_one_message_is_made_good(vocabulary, kind, max_tokens):
     world = World(vocabulary)
@@ -190,6 +194,90 @@ def test_a_request_that_crashes_workers_fails_alone(vocabulary, prefill):
     assert_nothing_left(world)
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode", "detokenizer"])
+def test_a_request_that_crashes_whoever_takes_it_ends(vocabulary, role):
+    world, killed = World(vocabulary, prefill=1, decode=1), []
+    send = world.send
+
+    def deadly(member, message):
+        if isinstance(message, m.Admit | m.Prefill | m.Open) and member.startswith(role) and member in world.nodes:
+            killed.append(member)
+            world.kill(member)
+        send(member, message)
+
+    world.send = deadly
+    world.open(asked := request("r"))
+    world.run_until_done()
+    if role == "prefill":
+        assert_answered(world, [asked])
+    else:
+        assert world.errors["r"].status == 500 and len(killed) <= MOST_LOSSES + 1
+
+
+@pytest.mark.parametrize("prefill", [0, 1, 4])
+@pytest.mark.parametrize("workers", [3, 4, 8])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_death_of_a_whole_host_counts_as_one_crash_at_most(vocabulary, seed, workers, prefill):
+    world = World(vocabulary, seed, prefill=prefill, decode=workers, detokenizer=3)
+    world.open(asked := request("r", max_tokens=200))
+    world.run(0.6)
+    host = list(world.nodes)
+    world.rng.shuffle(host)
+    world.nodes.clear()
+    world.run(0.3)
+    (entry,) = world.coordinator.journal.values()
+    for name in host:
+        world.coordinator.lose(name, world.now, crashed=True)
+    assert entry.crashes <= 1 and not entry.losses and not world.errors
+    for role in ("decode", "detokenizer"):
+        world.start(role)
+    world.run_until_done()
+    assert_answered(world, [asked])
+
+
+@pytest.mark.parametrize("role", ["prefill", "detokenizer"])
+def test_dead_members_beside_a_live_decode_worker_count_for_nothing(vocabulary, role):
+    world = World(vocabulary, prefill=5, decode=1, detokenizer=5)
+    dead = [world.nodes.pop(node.name) for node in world.of_role(role)]
+    world.run(0.1)
+    world.open(asked := request("r"))
+    (entry,) = world.coordinator.journal.values()
+    for _ in dead:
+        world.run(0.2)
+        world.coordinator.lose(getattr(entry, role).id, world.now, crashed=True)
+    assert entry.crashes == 0 and not world.errors
+    world.start(role)
+    world.run_until_done()
+    assert_answered(world, [asked])
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_request_waits_until_it_has_pages_and_no_longer(vocabulary, prefill):
+    world = World(vocabulary, prefill=prefill, decode=1, pages=60)
+    world.open(request("first", 700, max_tokens=40))
+    world.open(request("second", 700, max_tokens=2, first=6))
+    first, second = world.coordinator.journal.values()
+    world.run(0.2)
+    assert not world.texts and world.coordinator.queued == {second}
+    world.run_until_done()
+    assert first.scheduled_at - first.arrived_at < 0.2
+    assert second.scheduled_at == pytest.approx(first.last_token_at, abs=0.15)
+    families = text_string_to_metric_families(world.metrics.render({}, 0, 0).decode())
+    samples = {sample.name: sample.value for family in families for sample in family.samples}
+    assert samples["vllm:request_queue_time_seconds_sum"] == pytest.approx(
+        first.last_token_at - first.arrived_at, abs=0.3
+    )
+
+
+def test_requests_that_wait_for_a_worker_are_placed_by_priority(vocabulary):
+    world = World(vocabulary, decode=0)
+    for name, priority in (("a", 1), ("b", -1), ("c", 0)):
+        world.open(replace(asked := request(name), params=replace(asked.params, priority=priority)))
+    world.start("decode")
+    world.run_until_done()
+    assert [message.job.request for _, message in world.sent if isinstance(message, m.Admit)] == ["b", "c", "a"]
+
+
 @pytest.mark.parametrize("role", ["decode", "detokenizer"])
 def test_requests_wait_for_a_missing_role_and_then_get_a_503(vocabulary, role):
     world = World(vocabulary, decode=1, worker_wait=20)
@@ -244,3 +332,13 @@ def test_a_router_that_was_held_up_takes_nobody_for_dead(vocabulary):
     world.run(2)
     world.coordinator.tick(world.now + 60)
     assert len(world.coordinator.membership.members) == 5
+
+
+def test_nan_logits_are_the_servers_fault_and_are_counted(vocabulary):
+    world = World(vocabulary, prefill=0, decode=1)
+    world.open(request("r"))
+    world.of_role("decode")[0].to_router(m.Failed("r", 0, "the logits are NaN", "nan_logits"))
+    world.run_until_done()
+    error = world.errors["r"]
+    assert (error.status, error.code, error.message) == (500, "nan_logits", "the logits are NaN")
+    assert b'code="nan_logits",engine="0",model_name="toy"} 1.0' in world.metrics.render({}, 0, 0)
