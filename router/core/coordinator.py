@@ -5,6 +5,7 @@ is admitted again as attempt + 1, with the output that the journal holds.
 """
 
 import logging
+from dataclasses import replace
 from typing import Protocol
 
 from twostroke.cluster import messages as m
@@ -12,7 +13,7 @@ from twostroke.cluster.settings import Settings
 from twostroke.router.core.journal import MOST_CRASHES, Audit, JournalEntry, Stage, WaitingQueue
 from twostroke.router.core.membership import Member, Membership
 from twostroke.router.core.metrics import Metrics
-from twostroke.router.core.placement import Placement
+from twostroke.router.core.placement import STICKY_TOKENS, Placement
 from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ class Coordinator:
         return None if self.membership.ready("detokenizer") else "detokenizer"
 
     def open(self, request: SequenceRequest, now: float) -> None:
+        if request.parent and len(request.prompt) < STICKY_TOKENS:  # too little to share: the choices spread out
+            request = replace(request, parent="")
         entry = self.journal[request.id] = JournalEntry(request, now)
         self._enqueue(entry, now)
 

@@ -121,8 +121,8 @@ def test_the_loss_of_any_one_message_is_made_good(vocabulary, kind, max_tokens):
     assert_nothing_left(world)
 
 
-def choices(parent, count):
-    first = request(parent, prompt_length=130)
+def choices(parent, count, prompt_length=130):
+    first = request(parent, prompt_length)
     return [
         replace(first, id=f"{parent}-{index}", params=replace(first.params, seed=index), parent=parent)
         for index in range(count)
@@ -138,6 +138,15 @@ def test_the_choices_of_a_prompt_go_to_one_decode_worker_and_one_of_them_to_pref
     homes = {(message.job.parent, member) for member, message in world.sent if isinstance(message, m.Admit)}
     assert len(homes) == len({member for _, member in homes}) == 2
     assert [message.job.request for _, message in world.sent if isinstance(message, m.Prefill)] == ["a-0", "b-0"]
+
+
+def test_the_choices_of_a_short_prompt_use_every_decode_worker(vocabulary):
+    world, requests = World(vocabulary, decode=4), choices("a", 8, prompt_length=10)
+    for asked in requests:
+        world.open(asked)
+    assert [len(member.requests) for member in world.coordinator.membership.ready("decode")] == [2] * 4
+    world.run_until_done()
+    assert_answered(world, requests)
 
 
 @pytest.mark.parametrize("model", MODELS)

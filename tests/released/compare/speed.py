@@ -31,6 +31,7 @@ def throughput(cluster, streams, skip, output_len):
 def add_arguments(parser):
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--turns", type=int, default=5, help="of each checkout in a round, after one to warm up")
+    parser.add_argument("--streams", type=int, nargs="+", choices=PROMPTS, default=list(PROMPTS))
     parser.add_argument("--output-len", type=int, default=128)
     parser.add_argument("--at-least", type=float, default=0.97, help="fail below this median ratio")
 
@@ -41,7 +42,7 @@ def run(checkouts, options):
         with ExitStack() as stack:
             clusters = {each: stack.enter_context(each.serve()) for each in checkouts[:: -1 if number % 2 else 1]}
             skip = 0
-            for turn, streams in product(range(options.turns + 1), PROMPTS):
+            for turn, streams in product(range(options.turns + 1), options.streams):
                 order = checkouts[:: -1 if (number + turn) % 2 else 1]
                 rates = {each: throughput(clusters[each], streams, skip, options.output_len) for each in order}
                 skip += PROMPTS[streams]
