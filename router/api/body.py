@@ -4,43 +4,72 @@ import asyncio
 import difflib
 import json
 import re
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from starlette.requests import ClientDisconnect, Request
 
 from twostroke.router.api import limits
 from twostroke.router.api.errors import ApiError, invalid
 
+_CONTAINERS = (dict, list)
+_NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
+_EMPTY = (False, "", [], {})
+_NOT_SUPPORTED = "not supported on this route; leave it out"
+
 # Other servers act on these, so ignoring one would give a wrong answer.
 _NEUTRAL_WHEN_EMPTY = (
-    "allowed_token_ids", "audio", "bad_words", "chat_template", "container", "documents", "dry_multiplier",
-    "early_stopping", "echo", "functions", "grammar", "guided_grammar", "guided_whitespace_pattern", "json_schema",
-    "logits_processors", "logprobs", "lora_path", "mcp_servers", "mirostat", "moderation", "no_repeat_ngram_size",
-    "prompt_embeds", "regex", "return_tokens_as_token_ids", "structural_tag", "suffix", "tools", "top_a",
-    "top_logprobs", "truncate_prompt_tokens", "use_beam_search", "web_search_options", "xtc_probability",
+    "allowed_token_ids", "audio", "bad_words", "chat_template", "compaction", "container", "documents",
+    "dry_multiplier", "early_stopping", "echo", "functions", "grammar", "guided_grammar", "guided_whitespace_pattern",
+    "json_schema", "logits_processors", "logprob_token_ids", "logprobs", "lora_path", "mcp_servers", "mirostat",
+    "moderation", "no_repeat_ngram_size", "prompt_embeds", "regex", "repetition_detection", "return_prompt_text",
+    "return_tokens_as_token_ids", "structural_tag", "suffix", "thread", "tools", "top_a", "top_logprobs",
+    "truncate_prompt_tokens", "use_beam_search", "watermarking", "xtc_probability",
 )  # fmt: skip
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_NEUTRAL_WHEN_EMPTY, (False, "", [], {})),
+    **dict.fromkeys(_NEUTRAL_WHEN_EMPTY, _EMPTY),
     **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
     "function_call": ("none", "auto"),
     "include_reasoning": (True,),
     "modalities": (["text"], []),
     "prompt_logprobs": (),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+    "resumption": ({"type": "disabled"},),
+    "thinking_token_budget": (-1,),
     "tool_choice": ("none", "auto"),
+    "web_search_options": (False, "", []),  # an empty object asks for a search with the defaults
 }
 
-# Hints and labels, which don't change an answer.
-_HARMLESS = (
-    "cache_control", "cache_prompt", "metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options",
-    "prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "store", "user", "verbosity",
-)  # fmt: skip
+# Hints, labels, billing, and options of what is refused anyway. None changes an answer.
+_HARMLESS = frozenset((
+    "billing_policy", "cache_control", "cache_prompt", "diagnostics", "fallback_credit_token", "fallbacks",
+    "guided_decoding_backend", "inference_geo", "media_io_kwargs", "metadata", "mm_processor_kwargs", "prediction",
+    "priority", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id", "return_mm_kwargs",
+    "return_token_offsets", "routed_experts_prompt_start", "safety_identifier", "server_timeout_minutes",
+    "service_tier", "session_id", "spaces_between_special_tokens", "speed", "store", "stream_interval",
+    "truncation_side", "user", "verbosity",
+))  # fmt: skip
 
 
-class Schema(BaseModel):
+def _refuse_unless_empty(value: Any) -> None:
+    if value not in _EMPTY:
+        raise pydantic_core.PydanticCustomError("unsupported_parameter", _NOT_SUPPORTED)
+
+
+# The same refusal, for a field of a nested object.
+Unsupported = SkipJsonSchema[Annotated[Any, AfterValidator(_refuse_unless_empty)]]
+
+
+class Part(BaseModel):
+    """A body may hold a hundred thousand of these, so validating one calls no Python."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+
+class Schema(Part):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, value: Any) -> Any:
@@ -101,30 +130,44 @@ def parse_body(schema: type[Body], data: bytes) -> tuple[Body, list[str]]:
 
 
 def _parse_json(body: bytes) -> dict[str, Any]:
-    # Parsing holds the interpreter's lock, and so stalls every stream: bound its cost first.
-    if sum(body.count(mark) for mark in (b",", b"[", b"{")) > limits.JSON_VALUES:
-        raise ApiError(f"the body has more than {limits.JSON_VALUES:,} JSON values", status=413, code="body_too_large")
     try:
-        encoding = json.detect_encoding(body)
-        value = pydantic_core.from_json(body if encoding == "utf-8" else body.decode(encoding), allow_inf_nan=False)
+        if (encoding := json.detect_encoding(body)) != "utf-8":
+            body = body.decode(encoding).encode()
+        _check_counts(body)
+        value = pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:
         problem = f"nested more than {limits.NESTING} deep" if "recursion" in str(error) else f"not valid JSON: {error}"
         raise ApiError(f"the body is {problem}", code="invalid_json") from None
     if not isinstance(value, dict):
         raise ApiError("the body must be a JSON object", code="invalid_json")
     for name, field in value.items():
-        if is_too_deep(field):
+        if type(field) in _CONTAINERS and is_too_deep(field):
             raise invalid(name, f"nested more than {limits.NESTING} deep")
     return value
 
 
+def _check_counts(body: bytes) -> None:
+    """Parsing holds the interpreter's lock, and so stalls every stream: bound its cost first."""
+    if len(body) <= limits.JSON_CONTAINERS:
+        return
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    _check_count(marks.count(b'"') // 2, limits.JSON_STRINGS, "strings, keys included")
+    marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # those outside strings
+    _check_count(len(marks), limits.JSON_VALUES, "JSON values")
+    _check_count(len(marks) - marks.count(b","), limits.JSON_CONTAINERS, "objects and arrays")
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ApiError(f"the body has more than {most:,} {what}", status=413, code="body_too_large")
+
+
 def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.NESTING + 1):
-        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-        if not containers:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(limits.NESTING):
+        members = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
+        if not (level := [item for item in members if type(item) in _CONTAINERS]):
             return False
-        level = [item for container in containers for item in container]
     return True
 
 
@@ -138,7 +181,7 @@ def _check_other_fields(schema: type[BaseModel], body: dict[str, Any]) -> list[s
     for name in others:
         if name in _NEUTRAL_VALUES:
             if body[name] not in _NEUTRAL_VALUES[name]:
-                raise invalid(name, "not supported on this route; leave it out", "unsupported_parameter")
+                raise invalid(name, _NOT_SUPPORTED, "unsupported_parameter")
             continue
         plain = re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII)  # it goes into a header and a log
         meant = difflib.get_close_matches(plain.lower(), known, n=1, cutoff=0.83)
@@ -152,13 +195,16 @@ def validate(schema: type[Body], value: dict[str, Any]) -> Body:
     try:
         return schema.model_validate(value)
     except ValidationError as failure:
-        errors = failure.errors(include_url=False, include_context=False, include_input=False)
+        errors = failure.errors(include_url=False, include_context=False)
     # A union fails once for each of its members. The member that got furthest is the one that the client meant.
     located = [(_path(value, error["loc"], error["type"] == "missing"), error) for error in errors]
     path, error = max(located, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     problem = error["msg"].removeprefix("Value error, ")
-    raise invalid(param or "body", problem, "missing_parameter" if error["type"] == "missing" else "invalid_value")
+    if error["type"] == "literal_error" and isinstance(error["input"], str):
+        problem += f", not {error['input'][:64]!r}"
+    codes = {"missing": "missing_parameter", "unsupported_parameter": "unsupported_parameter"}
+    raise invalid(param or "body", problem, codes.get(error["type"], "invalid_value"))
 
 
 def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[int | str]:

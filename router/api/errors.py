@@ -13,6 +13,7 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_ANTHROPIC_NAMES = {"response_format": "output_config.format"}  # of the chat request that its body becomes
 _MESSAGE_LENGTH = 1000
 
 
@@ -40,14 +41,33 @@ def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(f"{param}: {problem}", param, code=code)
 
 
+class PromptTooLong(ApiError):
+    """Agents recognise each API's own words for this, and shorten their history."""
+
+    anthropic_message: str
+
+
+def too_long(param: str, tokens: int, limit: int, exact: bool = True) -> ApiError:
+    """`limit` includes the answer. Unless `exact`, `tokens` is an estimate."""
+    count = f"{tokens}" if exact else f"more than {limit}"
+    problem = f"the prompt has {count} tokens, but the maximum context length is {limit} tokens, answer included"
+    error = PromptTooLong(f"{param}: {problem}", param, code="context_length_exceeded")
+    error.anthropic_message = f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum"
+    return error
+
+
 def error_body(error: DispatchError, path: str) -> ErrorBody:
     anthropic = path.startswith("/v1/messages")
     if error.status < 500:
         kind = _TYPES.get(error.status, "invalid_request_error")
     else:
         kind = "api_error" if anthropic else "server_error"
-    param = getattr(error, "param", None)
-    details: ErrorDetails = {"message": error.message, "type": kind, "param": param, "code": error.code}
+    param, message = getattr(error, "param", None), error.message
+    if anthropic and isinstance(error, PromptTooLong):
+        message = error.anthropic_message
+    elif anthropic and param in _ANTHROPIC_NAMES and error.code != "unknown_parameter":
+        param, message = _ANTHROPIC_NAMES[param], message.replace(param, _ANTHROPIC_NAMES[param], 1)
+    details: ErrorDetails = {"message": message, "type": kind, "param": param, "code": error.code}
     return {"type": "error", "error": details} if anthropic else {"error": details}
 
 

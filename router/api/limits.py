@@ -2,6 +2,8 @@
 
 NESTING = 64
 JSON_VALUES = 2_000_000  # counted as commas and opening brackets, before parsing
+JSON_STRINGS = 2**19  # keys included
+JSON_CONTAINERS = 2**17  # objects and arrays, so also parts, blocks and calls in all
 BODY_SECONDS = 60.0  # of silence while a body arrives
 FIELDS = 256  # of one object in the schema
 UNKNOWN_FIELDS = 64

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from twostroke.router.api import limits
-from twostroke.router.api.body import RequestBody, Schema, at_most, whole_number
+from twostroke.router.api.body import RequestBody, Schema, Unsupported, at_most, whole_number
 
 
 def items(most: int, fewest: int = 0) -> Any:
@@ -18,6 +18,8 @@ PositiveCount = Annotated[int, Field(ge=1, le=limits.TOKENS), BeforeValidator(wh
 ChoiceCount = Annotated[int, Field(ge=1, le=limits.CHOICES), BeforeValidator(whole_number)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), BeforeValidator(whole_number)]
 TopK = Annotated[int, Field(ge=-1, le=limits.TOKENS), BeforeValidator(whole_number)]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), BeforeValidator(whole_number)]
+Priority = Annotated[int, Field(ge=-(2**63), le=2**63 - 1), BeforeValidator(whole_number)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -57,6 +59,12 @@ class StructuredOutputs(Schema):
     json_object: bool | None = None
     regex: str | None = None
     choice: Alternatives | None = None
+    disable_any_whitespace: bool | None = None  # JSON never has free white space here
+    disable_fallback: bool | None = None  # and there is one backend
+    disable_additional_properties: Unsupported = None
+    grammar: Unsupported = None
+    structural_tag: Unsupported = None
+    whitespace_pattern: Unsupported = None
 
 
 class GenerationRequest(RequestBody):
@@ -69,7 +77,7 @@ class GenerationRequest(RequestBody):
     top_p: Probability | None = None
     top_k: TopK | None = None
     min_p: Probability | None = None
-    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1), BeforeValidator(whole_number)] | None = None
+    seed: Seed | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -91,5 +99,6 @@ class GenerationRequest(RequestBody):
     guided_choice: Alternatives | None = None
 
     cache_salt: CacheSalt | None = None
+    priority: Priority | None = None
     return_token_ids: bool | None = None
     draft_length: Annotated[int, Field(ge=0, le=limits.DRAFT_LENGTH), BeforeValidator(whole_number)] | None = None

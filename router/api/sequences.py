@@ -8,10 +8,10 @@ from typing import Any
 from twostroke.cluster.messages import TextOptions
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.api import limits
-from twostroke.router.api.errors import invalid
+from twostroke.router.api.errors import invalid, too_long
 from twostroke.router.api.grammar import Constraint
 from twostroke.router.api.protocol import GenerationRequest
-from twostroke.router.api.served_model import ServedModel, too_long
+from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.sequence import SequenceRequest
 
 _BIAS_BYTES = 16
@@ -92,15 +92,14 @@ def _max_tokens(
     wanted = body.max_completion_tokens or prompts.max_tokens
     if prompt_length == 0:
         raise invalid(prompts.param, "the prompt is empty")
-    if prompt_length + (wanted != 0) > model.max_model_len:
-        raise too_long(prompts.param, prompt_length, model.max_model_len)
+    limit = min(model.max_model_len, kv_limit or model.max_model_len)
+    if prompt_length + (wanted != 0) > limit:
+        raise too_long(prompts.param, prompt_length, limit)
     if wanted is None:
-        wanted = max(model.defaults.max_completion_tokens or prompts.default_max_tokens, body.min_tokens or 0)
-        if kv_limit is not None:
-            wanted = max(min(wanted, kv_limit - prompt_length), 1)
+        wanted = max(model.defaults.max_completion_tokens or prompts.default_max_tokens, body.min_tokens or 0, 1)
     elif (body.min_tokens or 0) > wanted:
         raise invalid("min_tokens", f"must be at most max_tokens ({wanted})")
-    return min(wanted, model.max_model_len - prompt_length)
+    return min(wanted, limit - prompt_length)
 
 
 def _sampling_params(body: GenerationRequest, prompts: Prompts, model: ServedModel) -> SamplingParams:
@@ -133,6 +132,7 @@ def _sampling_params(body: GenerationRequest, prompts: Prompts, model: ServedMod
         grammar=prompts.grammar.lark if prompts.grammar else None,
         thinking=prompts.thinking,
         draft_length=body.draft_length,
+        priority=body.priority or 0,
     )
 
 

@@ -9,7 +9,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api import limits
 from twostroke.router.api.body import validate
-from twostroke.router.api.errors import ApiError, invalid
+from twostroke.router.api.errors import ApiError, invalid, too_long
 from twostroke.router.api.protocol import GenerationRequest
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
 from twostroke.text.tokenizer import load_spec
@@ -68,13 +68,6 @@ class ServedModel:
         """The tokenizer adds a BOS token even to a text that starts with one."""
         added = self.tokenizer.encode("", add_special_tokens=True).ids[:1]
         return ids[1:] if added and ids[:2] == added * 2 else ids
-
-
-def too_long(param: str, tokens: int, limit: int, exact: bool = True) -> ApiError:
-    count = f"{tokens}" if exact else f"more than {limit}"
-    # Agents recognise the words "maximum context length", and shorten their history.
-    problem = f"the prompt has {count} tokens, but the maximum context length is {limit} tokens, answer included"
-    return invalid(param, problem, "context_length_exceeded")
 
 
 def _defaults(checkpoint: Checkpoint) -> GenerationRequest:

@@ -11,6 +11,7 @@ import uvicorn
 
 from tests.support.clusters import wait_for
 from twostroke.cluster.messages import Output
+from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
@@ -67,7 +68,9 @@ class ScriptedCluster:
             finish = "stop" if stop is not None else "length" if full else None
             string = stop if isinstance(stop, str) else None
             drafts = max(used - 1, 0)
-            stream.put(Output(request.id, 0, position, tokens[:used], finish, drafts, drafts, text=text, stop=string))
+            output = Output(request.id, 0, position, tokens[:used], finish, drafts, drafts, text=text, stop=string)
+            output.logprobs = None if params.logprobs is None else [TokenLogprobs(0.0)] * used
+            stream.put(output)
             position += used
             if finish:
                 return

@@ -1,12 +1,13 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 import secrets
-from typing import Literal, NotRequired
+from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
 from twostroke.cluster.messages import Output
-from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest, as_chat_request
+from twostroke.router.api.anthropic.conversion import ConvertedRequest, as_chat_request, signature_of
+from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest
 from twostroke.router.api.chat.format import ChatFormat, parse_tool_arguments
 from twostroke.router.api.chat.prompt import PreparedChat, prepare_chat
 from twostroke.router.api.chat.reply_parser import PartKind, ReplyParser, ReplyPart
@@ -21,6 +22,10 @@ class TokenCount(TypedDict):
 
 
 class MessageUsage(TokenCount):
+    """The prompt's length is the sum of the three counts of input tokens."""
+
+    cache_creation_input_tokens: int
+    cache_read_input_tokens: int
     output_tokens: int
 
 
@@ -35,14 +40,18 @@ class ContentBlock(TypedDict):
 
 
 class BlockDelta(TypedDict):
-    type: Literal["text_delta", "thinking_delta", "input_json_delta"]
+    type: Literal["text_delta", "thinking_delta", "signature_delta", "input_json_delta"]
     text: NotRequired[str]
     thinking: NotRequired[str]
+    signature: NotRequired[str]
     partial_json: NotRequired[str]
 
 
+StopReason = Literal["end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"]
+
+
 class MessageEnding(TypedDict):
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None  # None when a stream starts
+    stop_reason: StopReason | None  # None when a stream starts
     stop_sequence: str | None
 
 
@@ -82,6 +91,8 @@ class MessagesWriter(ResponseWriter):
     def __init__(self, model: ServedModel, request: PreparedChat) -> None:
         super().__init__(model, request)
         self._parser = ReplyParser(request.form)
+        self._request = cast(ConvertedRequest, request.body)
+        self._omitted: list[str] = []  # the open block's reasoning, if the client doesn't want it shown
         self._block_index = -1
         self._open_kind: PartKind | None = None
 
@@ -104,15 +115,24 @@ class MessagesWriter(ResponseWriter):
                 self._open_kind = "arguments" if part.kind == "call" else part.kind
                 block = _block(part if part.kind == "call" else ReplyPart(part.kind, ""))
                 events += _event({"type": "content_block_start", "index": self._block_index, "content_block": block})
-            if part.kind != "call":
-                events += _event({"type": "content_block_delta", "index": self._block_index, "delta": _delta(part)})
+            if part.kind == "reasoning" and self._request.omit_thinking:
+                self._omitted.append(part.text)
+            elif part.kind != "call":
+                events += self._add_to_block(_delta(part))
         if output.finish:
             events += self._close_block()
             events += _event({"type": "message_delta", "delta": self._ending(output), "usage": self._usage()})
         return events
 
+    def _add_to_block(self, delta: BlockDelta) -> str:
+        return _event({"type": "content_block_delta", "index": self._block_index, "delta": delta})
+
     def _close_block(self) -> str:
-        return "" if self._open_kind is None else _event({"type": "content_block_stop", "index": self._block_index})
+        if self._open_kind is None:
+            return ""
+        omitted, self._omitted = "".join(self._omitted), []
+        events = self._add_to_block({"type": "signature_delta", "signature": signature_of(omitted)}) if omitted else ""
+        return events + _event({"type": "content_block_stop", "index": self._block_index})
 
     def _body(self, results: list[Output]) -> AnthropicMessage:
         [output] = results
@@ -120,6 +140,8 @@ class MessagesWriter(ResponseWriter):
         for part in self._parser.feed(output.text, last=True):
             if part.kind == "arguments":
                 blocks[-1]["input"] = parse_tool_arguments(part.text)
+            elif part.kind == "reasoning" and self._request.omit_thinking:
+                blocks.append({"type": "thinking", "thinking": "", "signature": signature_of(part.text)})
             else:
                 blocks.append(_block(part))
         return self._message(blocks, self._ending(output))
@@ -137,13 +159,19 @@ class MessagesWriter(ResponseWriter):
 
     def _ending(self, output: Output) -> MessageEnding:
         if output.finish == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            early = self.completion_tokens < (self._request.max_tokens or 0)
+            return {"stop_reason": "model_context_window_exceeded" if early else "max_tokens", "stop_sequence": None}
         if output.stop is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop}
         return {"stop_reason": "tool_use" if self._parser.call_count else "end_turn", "stop_sequence": None}
 
     def _usage(self) -> MessageUsage:
-        return {"input_tokens": self.prompt_tokens, "output_tokens": self.completion_tokens}
+        return {
+            "input_tokens": self.prompt_tokens - self.cached_tokens,
+            "cache_creation_input_tokens": 0,  # every prompt is cached, at no cost
+            "cache_read_input_tokens": self.cached_tokens,
+            "output_tokens": self.completion_tokens,
+        }
 
 
 def _block(part: ReplyPart) -> ContentBlock:

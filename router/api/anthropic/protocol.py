@@ -1,19 +1,19 @@
-"""The body of Anthropic's Messages API, and the chat request that it stands for."""
+"""The body of Anthropic's Messages API."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from twostroke.router.api import limits
-from twostroke.router.api.body import RequestBody, Schema, validate
-from twostroke.router.api.chat.protocol import ChatRequest
-from twostroke.router.api.errors import invalid
+from twostroke.router.api.body import Part, RequestBody, Schema, Unsupported
 from twostroke.router.api.protocol import (
     CacheSalt,
+    Count,
     JsonObject,
     Name,
-    PositiveCount,
+    Priority,
     Probability,
+    Seed,
     StopStrings,
     Temperature,
     TopK,
@@ -21,7 +21,7 @@ from twostroke.router.api.protocol import (
 )
 
 
-class TextBlock(Schema):
+class TextBlock(Part):
     type: Literal["text"]
     text: str
 
@@ -29,31 +29,90 @@ class TextBlock(Schema):
 Texts = str | Annotated[list[TextBlock], items(limits.CONTENT_PARTS)]
 
 
-class ThinkingBlock(Schema):
+class ImageBlock(Part):
+    type: Literal["image"]
+
+
+class Citations(Schema):
+    enabled: Unsupported = None
+
+
+class TextSource(Part):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(Part):
+    type: Literal["content"]
+    content: Texts
+
+
+class FileSource(Part):
+    type: Literal["base64", "url", "file"]
+
+
+class DocumentBlock(Part):
+    type: Literal["document"]
+    source: Annotated[TextSource | ContentSource, Field(discriminator="type")]
+    title: str | None = None
+    context: str | None = None
+    citations: Citations | None = None
+
+
+class ReturnedDocumentBlock(DocumentBlock):
+    source: Annotated[TextSource | ContentSource | FileSource, Field(discriminator="type")]  # type: ignore[assignment]
+
+
+class SearchResultBlock(Part):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Texts
+    citations: Citations | None = None
+
+
+class ToolReferenceBlock(Part):
+    type: Literal["tool_reference"]
+    tool_name: Name
+
+
+# An agent can't help what its tools return, and a refusal would end its session. So images and files are taken here.
+ReturnedBlock = Annotated[
+    TextBlock | ImageBlock | ReturnedDocumentBlock | SearchResultBlock | ToolReferenceBlock, Field(discriminator="type")
+]
+
+
+class ThinkingBlock(Part):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str | None = None
+    signature: str | None = None
 
 
-class ToolUseBlock(Schema):
+class ToolUseBlock(Part):
     type: Literal["tool_use"]
     id: str
     name: Name
     input: JsonObject
 
 
-class ToolResultBlock(Schema):
+class ToolResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: str | Annotated[list[ReturnedBlock], items(limits.CONTENT_PARTS)] | None = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
 
 
-Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+Block = Annotated[
+    TextBlock | DocumentBlock | SearchResultBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
+]
 
 
 class MessageParam(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[Block], items(limits.CONTENT_PARTS)]
+    content: str | Annotated[list[Block], items(limits.CONTENT_PARTS)] | None = None  # only a system turn may have none
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class CustomTool(Schema):
@@ -61,7 +120,17 @@ class CustomTool(Schema):
     name: Name
     description: str | None = None
     input_schema: JsonObject
+    input_examples: Annotated[list[JsonObject], items(limits.CONTENT_PARTS)] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+    allowed_callers: Annotated[list[str], items(limits.FIELDS)] | None = None
+
+    @field_validator("allowed_callers")
+    @classmethod
+    def _model_may_call(cls, callers: list[str]) -> list[str]:
+        if callers and "direct" not in callers:
+            raise ValueError("must include 'direct', since no code is executed here")
+        return callers
 
 
 class ToolUseChoice(Schema):
@@ -71,7 +140,8 @@ class ToolUseChoice(Schema):
 
 
 class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: str | None = None
 
 
 class OutputFormat(Schema):
@@ -83,77 +153,28 @@ class OutputConfig(Schema):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(RequestBody):
+class Conversation(RequestBody):
     messages: Annotated[list[MessageParam], items(limits.MESSAGES, 1)]
     system: Texts | None = None
     tools: Annotated[list[CustomTool], items(limits.TOOLS)] | None = None
     tool_choice: ToolUseChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
     chat_template_kwargs: JsonObject | None = None
 
 
-class MessagesRequest(CountTokensRequest):
-    max_tokens: PositiveCount
+class CountTokensRequest(Conversation):
+    compaction: Any = None  # the count is that of the messages as they were sent
+
+
+class MessagesRequest(Conversation):
+    max_tokens: Count  # 0 only fills the prefix cache
     stream: bool | None = None
     stop_sequences: StopStrings | None = None
     temperature: Temperature | None = None
     top_p: Probability | None = None
     top_k: TopK | None = None
-    seed: int | None = None
+    seed: Seed | None = None
     cache_salt: CacheSalt | None = None
-
-
-def as_chat_request(body: CountTokensRequest) -> ChatRequest:
-    messages = [{"role": "system", "content": _text(body.system)}] if body.system else []
-    for turn in body.messages:
-        messages += _messages(turn)
-    chat: dict[str, Any] = {
-        "messages": messages,
-        "continue_final_message": messages[-1]["role"] == "assistant",
-        "chat_template_kwargs": body.chat_template_kwargs,
-        "tools": [{"function": _function(tool)} for tool in body.tools or ()],
-    }
-    if body.thinking:
-        switch = {"enable_thinking": body.thinking.type != "disabled"}
-        chat["chat_template_kwargs"] = switch | (body.chat_template_kwargs or {})
-    if choice := body.tool_choice:
-        if choice.type == "tool" and choice.name is None:
-            raise invalid("tool_choice.name", "Field required", "missing_parameter")
-        names = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        chat["tool_choice"] = names.get(choice.type, choice.type)
-        chat["parallel_tool_calls"] = not choice.disable_parallel_tool_use
-    if body.output_config and body.output_config.format:
-        chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": body.output_config.format.schema_}}
-    if isinstance(body, MessagesRequest):
-        chat |= body.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k", "seed"})
-        chat |= {"stop": body.stop_sequences, "cache_salt": body.cache_salt}
-    return validate(ChatRequest, chat)
-
-
-def _function(tool: CustomTool) -> dict[str, Any]:
-    return {"name": tool.name, "description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
-
-
-def _text(content: str | list[TextBlock] | None) -> str:
-    return "\n".join(block.text for block in content) if isinstance(content, list) else content or ""
-
-
-def _messages(turn: MessageParam) -> list[dict[str, Any]]:
-    """One turn as chat messages, of which each tool result is one."""
-    if isinstance(turn.content, str):
-        return [{"role": turn.role, "content": turn.content}]
-    results, texts, thoughts, calls = [], [], [], []
-    for block in turn.content:
-        match block:
-            case TextBlock():
-                texts.append(block)
-            case ThinkingBlock():
-                thoughts.append(block.thinking or "")
-            case ToolUseBlock():
-                calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
-            case ToolResultBlock():
-                content = ("Error: " if block.is_error else "") + _text(block.content)
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-    message = {"role": turn.role, "content": _text(texts), "reasoning": "".join(thoughts), "tool_calls": calls}
-    return [*results, message] if texts or calls or not results else [*results]
+    priority: Priority | None = None

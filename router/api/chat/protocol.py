@@ -2,37 +2,65 @@
 
 from typing import Annotated, Literal
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from twostroke.router.api import limits
-from twostroke.router.api.body import Schema
-from twostroke.router.api.chat.tools import Tool, ToolCall, ToolChoice
+from twostroke.router.api.body import Part, Schema, Unsupported
+from twostroke.router.api.chat.tools import (
+    Function,
+    FunctionCall,
+    NamedFunction,
+    NamedToolChoice,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+from twostroke.router.api.errors import invalid
 from twostroke.router.api.protocol import GenerationRequest, JsonObject, PositiveCount, TopLogprobs, items
 
 
-class TextPart(Schema):
+class TextPart(Part):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str | None = None
     refusal: str | None = None
 
-    @model_validator(mode="after")
-    def _has_text(self) -> "TextPart":
-        if self.text is None and self.refusal is None:
-            raise ValueError("a text part needs its `text`")
-        return self
-
 
 class ChatMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], items(limits.CONTENT_PARTS)] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], items(limits.TOOLS)] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: FunctionCall | None = None
+    audio: Unsupported = None
+    tools: Unsupported = None
+    task: Unsupported = None
 
 
-ChatMessages = Annotated[list[ChatMessage], items(limits.MESSAGES, 1)]
+def _as_templates_read_them(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Templates know no `refusal`, nor the forms that tool calls and their results have replaced."""
+    call_id = None
+    for index, message in enumerate(messages):
+        for position, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if part.text is None and part.refusal is None:
+                raise invalid(f"messages[{index}].content[{position}]", "a text part needs its `text`")
+        if message.refusal and isinstance(message.content, list):
+            message.content.append(TextPart(type="text", text=message.refusal))
+        elif message.refusal:
+            message.content = "\n".join(filter(None, (message.content, message.refusal)))
+        if message.function_call:
+            call_id = f"call_{index}"
+            message.tool_calls = [*(message.tool_calls or ()), ToolCall(id=call_id, function=message.function_call)]
+        if message.role == "function":
+            message.role, message.content = "tool", message.content or ""
+            message.tool_call_id = message.tool_call_id or call_id or f"call_{index}"
+    return messages
+
+
+ChatMessages = Annotated[list[ChatMessage], items(limits.MESSAGES, 1), AfterValidator(_as_templates_read_them)]
 
 
 class TemplateOptions(Schema):
@@ -50,4 +78,20 @@ class ChatRequest(GenerationRequest, TemplateOptions):
     top_logprobs: TopLogprobs | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    functions: Annotated[list[Function], items(limits.TOOLS)] | None = None
+    function_call: Literal["none", "auto"] | NamedFunction | None = None
     return_draft_characters: bool | None = None
+
+    @model_validator(mode="after")
+    def _functions_as_tools(self) -> "ChatRequest":
+        """The older form of `tools` and `tool_choice`, which allows one call a turn."""
+        choice = self.function_call
+        if isinstance(choice, NamedFunction) and choice.name not in (item.name for item in self.functions or ()):
+            raise invalid("function_call", f"{choice.name!r} is not among the functions")
+        if self.functions:
+            if self.tools:
+                raise invalid("functions", "can't be combined with tools")
+            self.tools = [Tool(function=function) for function in self.functions]
+            named = NamedToolChoice(function=choice) if isinstance(choice, NamedFunction) else choice
+            self.tool_choice, self.parallel_tool_calls = named or self.tool_choice, False
+        return self
