@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 
-.PHONY: help install serve test lint format chaos fuzz-api test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
+.PHONY: help install serve test lint format chaos fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -37,6 +37,9 @@ chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
 
 fuzz-api: $(VENV)/.installed-test ## Fuzz the HTTP API from its OpenAPI description, at length
 	$(BIN)/python -m pytest -q -s -m long tests/router/test_openapi.py $(ARGS)
+
+test-long: $(VENV)/.installed-test ## Run the long forms of the cluster's tests: memory, prefix reuse, an install from git
+	$(BIN)/python -m pytest -q -s -m long tests/e2e $(ARGS)
 
 # The harness gets an environment of its own, which sees this one's torch.
 test-lm-eval: $(VENV)/.installed-test ## Compare lm-evaluation-harness's scores with those from transformers

@@ -25,7 +25,7 @@ def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
 def test_no_server_sees_a_prompt_twice(scale):
     runs = [rows.options_for(row, round_index, scale) for round_index in range(5) for row in rows.LOADS]
     prompts = [each.messages[0]["content"] for options in runs for each in workloads.build(options)]
-    assert len(set(prompts)) == len(prompts)
+    assert len(set(prompts)) == len(prompts) > len(runs)
 
 
 def test_a_stall_that_straddles_the_span_counts_and_a_pause_between_streams_does_not():

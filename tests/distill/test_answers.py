@@ -15,6 +15,7 @@ from twostroke.distill.prompts import BuiltInPrompts
 
 def assert_states_match_transformers(model_folder, answers):
     model = AutoModelForCausalLM.from_pretrained(model_folder)
+    assert any(answer.greedy for answer in answers)
     for answer in answers:
         with torch.no_grad():
             expected = model(answer.tokens[None, :-1].long(), output_hidden_states=True)
@@ -40,7 +41,12 @@ def test_states_survive_preemption_and_shared_prefixes(answered, tmp_path, monke
     monkeypatch.setattr(answering, "_USUAL_PROMPT", -50)  # too few pages for all of them
     options = replace(answered, kind=Kind.EAGLE3, prompts=prompts, num_prompts=None, max_tokens=50, part=(1, 1))
     options = replace(options, work_dir=tmp_path / "work")
+    engines, make_engine = [], answering.Engine
+    monkeypatch.setattr(
+        answering, "Engine", lambda *given, **named: engines.append(make_engine(*given, **named)) or engines[0]
+    )
     train(options)
+    assert engines[0].counters.preemptions
     assert_states_match_transformers(answered.model, read_answers(options))
 
 
@@ -49,8 +55,10 @@ def test_answers_do_not_depend_on_how_the_work_was_split(answered, tmp_path, cap
     train(replace(options, part=(2, 2)))
     train(replace(options, part=(1, 1)))
     assert "64 prompts are answered already" in capsys.readouterr().out
-    for path in answered.work_dir.glob("answers-*"):
-        assert (tmp_path / path.name).read_bytes() == path.read_bytes()
+    split, whole = (
+        [path.read_bytes() for path in sorted(work.glob("answers-*"))] for work in (tmp_path, answered.work_dir)
+    )
+    assert split == whole and len(whole) == 2
 
 
 def test_the_model_finishes_each_stem_into_a_prompt(answered, tmp_path):

@@ -132,10 +132,11 @@ def test_a_half_done_sweep_measures_only_the_rest(stored):
     assert "0.0% of 1 questions" in printed
 
 
-def largest_change(head, released):
-    """Over the released head's weights."""
+def changes(head, released):
+    """Of each of the released head's weights."""
     new, old = (load_file(folder / "model.safetensors") for folder in (head, released))
-    return max(float((new[name].float() - old[name].float()).abs().max()) for name in old if name != "draft_token_ids")
+    weights = old.keys() - {"draft_token_ids"}
+    return torch.cat([(new[name].float() - old[name].float()).abs().flatten() for name in weights])
 
 
 def test_stopped_training_resumes_and_ends_with_the_released_head(stored):
@@ -148,7 +149,9 @@ def test_stopped_training_resumes_and_ends_with_the_released_head(stored):
     assert lengths[0] == pytest.approx(lengths[1], abs=0.5)  # of three answers
     ids = [load_file(stored / name / "model.safetensors")["draft_token_ids"] for name in ("head", "head-v2")]
     assert torch.equal(*ids)
-    assert largest_change(stored / "head", stored / "head-v2") < 0.02
+    changed = changes(stored / "head", stored / "head-v2")
+    assert changed.max() < 0.02
+    assert changed.mean() < 0.0005  # 0.0001 on another kind of processor; over 0.001 without the last four steps
 
 
 @pytest.mark.parametrize(
@@ -165,4 +168,4 @@ def test_a_head_trains_further_on_new_answers_in_a_released_work_folder(stored, 
     assert config["recall"] and config["target"] == released["target"]
     assert released["training"].items() <= config["training"]["start_from"].items()
     assert config["training"]["prompts"] == read_json(stored / answers.split()[1] / "answers.json")["prompts"]
-    assert 0 < largest_change(stored / "head", stored / head) < 0.02  # a new head differs by 0.7
+    assert 0 < changes(stored / "head", stored / head).max() < 0.02  # a new head differs by 0.7
