@@ -3,11 +3,11 @@
 import json
 
 import anthropic
-import llguidance
 import openai
 import pytest
 
 from tests.support.plain_http import send
+from tests.support.replies import grammar_allows
 from tests.support.scripted import KEEP_ALIVE, scripted_router
 from twostroke.router.core.sequence import DispatchError
 
@@ -22,13 +22,6 @@ THINK = {"chat_template_kwargs": {"enable_thinking": True}}
 def assembled(scripted, **fields):
     with scripted.openai.chat.completions.stream(model="scripted", messages=HI, **fields) as stream:
         return stream.get_final_completion().choices[0]
-
-
-def grammar_allows(scripted, text):
-    tokenizer = llguidance.LLTokenizer(scripted.model.tokenizer.to_str(), eos_token=2)
-    matcher = llguidance.LLMatcher(tokenizer, scripted.requests[0].params.grammar, log_level=0)
-    assert not matcher.is_error()
-    return matcher.consume_tokens(scripted.model.encode(text, "text", False)) and matcher.is_accepting()
 
 
 def summary(choice):

@@ -1,16 +1,9 @@
 import json
-import random
 
 import pytest
 
-from twostroke.router.api.chat.reply_parser import ReasoningTags, ReplyForm, ReplyParser
-from twostroke.router.api.chat.tool_formats import TOOL_FORMATS
-
-FORMATS = {tool_format.name: tool_format for tool_format in TOOL_FORMATS}
-THINK = ReasoningTags("<think>", "</think>")
-SCHEMAS = {"count": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}, "ping": {}}
-BEGIN, END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
-CALL, SEP, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+from tests.support.replies import BEGIN, CALL, CLOSE, END, FORMATS, SEP, THINK, form_of, parse
+from twostroke.router.api.chat.reply_parser import ReplyForm
 
 # count({"n": 7}) and ping({}), as each family's published template writes them.
 TWO_CALLS = [
@@ -41,28 +34,6 @@ TWO_CALLS = [
 ]
 
 
-def form_of(name, **more):
-    return ReplyForm(tool_format=FORMATS[name], bare_calls=FORMATS[name].bare, schemas=SCHEMAS, **more)
-
-
-def joined(form, pieces):
-    parser, parts = ReplyParser(form), []
-    for index, piece in enumerate(pieces):
-        for kind, text in parser.feed(piece, last=index == len(pieces) - 1):
-            if parts and parts[-1][0] == kind != "call":
-                text = parts.pop()[1] + text
-            parts.append((kind, text))
-    return parts
-
-
-def parse(form, text):
-    """The parts of the whole text, after checking that every way to split it gives the same."""
-    whole = joined(form, [text])
-    for pieces in ([*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))):
-        assert joined(form, pieces) == whole, pieces
-    return whole
-
-
 @pytest.mark.parametrize(("name", "text"), TWO_CALLS)
 def test_calls_split_at_every_position(name, text):
     calls = [("call", "count"), ("arguments", '{"n": 7}'), ("call", "ping"), ("arguments", "{}")]
@@ -86,7 +57,6 @@ def test_each_format_reads_what_it_writes(name):
             [("content", "Sure."), ("call", "count"), ("arguments", '{"n": 7}'), ("content", "Done. ")],
         ),
         (r'<tool_call>{"name": "count", "arguments": "{\"n\": 7}"}', [("call", "count"), ("arguments", '{"n": 7}')]),
-        ('<tool_call>{"name": "count", "arguments": {"n', [("call", "count"), ("arguments", '{"n')]),
     ],
 )
 def test_irregular_calls(text, parts):
@@ -114,21 +84,3 @@ def test_what_is_no_call_stays_content(name, text):
 )
 def test_reasoning(opened, text, parts):
     assert parse(ReplyForm(reasoning=THINK, starts_in_reasoning=opened), text) == parts
-
-
-@pytest.mark.parametrize(("name", "text"), TWO_CALLS)
-def test_damaged_calls_read_the_same_however_they_are_split(name, text):
-    rng = random.Random(0)
-    for _ in range(300):
-        start, end = sorted(rng.sample(range(len(text)), 2))
-        damaged = text[:start] + rng.choice(["", '"', "\\", "}", "]", ",", " ", text]) + text[end:]
-        form = form_of(name, reasoning=THINK)
-        assert joined(form, [*damaged, ""]) == joined(form, [damaged]), damaged
-
-
-def test_arguments_stream_before_the_call_ends():
-    parser = ReplyParser(form_of("hermes"))
-    assert parser.feed('<tool_call>{"name": "count", "arguments": {"s": "ab') == [
-        ("call", "count"),
-        ("arguments", '{"s": "ab'),
-    ]

@@ -9,7 +9,7 @@ from twostroke.cluster.messages import Output
 from twostroke.router.api.anthropic.conversion import ConvertedRequest, as_chat_request, signature_of
 from twostroke.router.api.anthropic.protocol import CountTokensRequest, MessagesRequest
 from twostroke.router.api.chat.format import ChatFormat, parse_tool_arguments
-from twostroke.router.api.chat.prompt import PreparedChat, prepare_chat
+from twostroke.router.api.chat.prompt import PreparedChat, prepare_chat, template_options
 from twostroke.router.api.chat.reply_parser import PartKind, ReplyParser, ReplyPart
 from twostroke.router.api.errors import ErrorBody, ErrorDetails
 from twostroke.router.api.protocol import JsonObject
@@ -80,7 +80,7 @@ class MessageEvent(TypedDict):
 
 def count_tokens(chat: ChatFormat, body: CountTokensRequest) -> TokenCount:
     request = as_chat_request(body)
-    return {"input_tokens": len(chat.tokenize(request.messages, request, add_special_tokens=False))}
+    return {"input_tokens": len(chat.tokenize(request.messages, template_options(request), add_special_tokens=False))}
 
 
 def prepare_messages(chat: ChatFormat, body: MessagesRequest, request_id: str, kv_limit: int | None) -> PreparedChat:
@@ -108,7 +108,7 @@ class MessagesWriter(ResponseWriter):
 
     def _events(self, index: int, output: Output) -> str:
         events = ""
-        for part in self._parser.feed(output.text, last=output.finish is not None):
+        for part in self._parser.read(output):
             if part.kind not in ("arguments", self._open_kind):
                 events += self._close_block()
                 self._block_index += 1
@@ -137,7 +137,7 @@ class MessagesWriter(ResponseWriter):
     def _body(self, results: list[Output]) -> AnthropicMessage:
         [output] = results
         blocks: list[ContentBlock] = []
-        for part in self._parser.feed(output.text, last=True):
+        for part in self._parser.read(output):
             if part.kind == "arguments":
                 blocks[-1]["input"] = parse_tool_arguments(part.text)
             elif part.kind == "reasoning" and self._request.omit_thinking:
@@ -163,7 +163,7 @@ class MessagesWriter(ResponseWriter):
             return {"stop_reason": "model_context_window_exceeded" if early else "max_tokens", "stop_sequence": None}
         if output.stop is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop}
-        return {"stop_reason": "tool_use" if self._parser.call_count else "end_turn", "stop_sequence": None}
+        return {"stop_reason": "tool_use" if self._parser.awaits_results else "end_turn", "stop_sequence": None}
 
     def _usage(self) -> MessageUsage:
         return {

@@ -12,7 +12,7 @@ from twostroke.cluster.files import read_text
 from twostroke.router.api.chat.protocol import ChatMessage, TemplateOptions
 from twostroke.router.api.chat.reply_parser import ReasoningTags
 from twostroke.router.api.chat.tool_formats import TOOL_FORMATS, ToolFormat
-from twostroke.router.api.chat.tools import ToolCall
+from twostroke.router.api.chat.tools import AnyToolCall
 from twostroke.router.api.errors import ApiError, invalid
 from twostroke.router.api.served_model import ServedModel
 from twostroke.text.chat_template import ChatTemplate
@@ -84,7 +84,7 @@ class ChatFormat:
             turns = [self._as_plain_text(turn) for turn in turns]
         elif re.search(r"content\W{0,2} is none", template.source):  # how this template recognises a call
             turns = [turn | {"content": turn["content"] or None} if "tool_calls" in turn else turn for turn in turns]
-        tools = [tool.model_dump(exclude_none=True) for tool in options.tools or ()]
+        tools = [tool.definition() for tool in options.tools or ()]
         if tools and "tools" not in template.variables:
             self._describe_tools(turns, tools)
         return {"messages": turns, "tools": tools or None}
@@ -106,7 +106,7 @@ class ChatFormat:
             turn["tool_calls"] = [self._call(call, parse_arguments) for call in message.tool_calls]
         return turn
 
-    def _call(self, call: ToolCall, parse_arguments: bool) -> dict[str, Any]:
+    def _call(self, call: AnyToolCall, parse_arguments: bool) -> dict[str, Any]:
         arguments = call.function.arguments or {}
         if parse_arguments:
             arguments = parse_tool_arguments(arguments)

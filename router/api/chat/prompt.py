@@ -1,13 +1,20 @@
 """The prepare step of a chat: its prompt's tokens, and the form that the reply may take."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from twostroke.router.api import grammar
 from twostroke.router.api.chat.format import ChatFormat, requested_thinking
-from twostroke.router.api.chat.protocol import ChatRequest
+from twostroke.router.api.chat.protocol import ChatRequest, TemplateOptions
 from twostroke.router.api.chat.reply_parser import ReasoningTags, ReplyForm
-from twostroke.router.api.chat.tool_formats import calls_constraint
-from twostroke.router.api.chat.tools import Function, NamedToolChoice
+from twostroke.router.api.chat.tool_grammar import FreeText, calls_constraint
+from twostroke.router.api.chat.tools import (
+    AllowedToolsChoice,
+    AnyTool,
+    CustomTool,
+    NamedCustomToolChoice,
+    NamedToolChoice,
+)
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.sequences import PreparedRequest, Prompts, make_sequences
 
@@ -22,35 +29,42 @@ def prepare_chat(chat: ChatFormat, body: ChatRequest, request_id: str, kv_limit:
     model = chat.model
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs: true")
-    functions = _callable_functions(body)
-    prompt = chat.render(body.messages, body)
+    tools, mode = _callable_tools(body)
+    prompt = chat.render(body.messages, template_options(body))
     token_ids = model.encode(prompt, "messages", add_special_tokens=bool(body.add_special_tokens))
 
-    single_call = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedToolChoice)
-    constraint = grammar.requested_constraint(body)
-    only_calls = bool(functions) and body.tool_choice not in (None, "auto")
-    if only_calls:
-        constraint = calls_constraint(functions, single_call)
-    elif functions and constraint:
-        constraint = grammar.either(constraint, calls_constraint(functions, single=True))
-    tool_format = chat.tool_format if functions and constraint is None else None
-    if functions and constraint is None and tool_format is None:
-        raise invalid("tool_choice", "auto needs a tool-call parser, but the server runs with --tool-call-parser none")
-
     tags, starts_in_reasoning = _reasoning(chat.reasoning, prompt, body)
+    named = isinstance(body.tool_choice, NamedToolChoice | NamedCustomToolChoice)
+    single_call = named or body.parallel_tool_calls is False
+    constraint, tool_format = grammar.requested_constraint(body), None
+    if mode == "required":
+        constraint = calls_constraint(tools, single_call)
+    elif tools and constraint:
+        constraint = grammar.either(constraint, calls_constraint(tools, single=True))
+    elif tools and chat.tool_format is None:
+        raise invalid("tool_choice", "auto needs a tool-call parser, but the server runs with --tool-call-parser none")
+    elif constraint is None:
+        tool_format = chat.tool_format if tools else None
+        if chat.tool_format is not None and _restricts_calls(body, tools):
+            free_text = FreeText(chat.tool_format, model.tokenizer, tags or ())
+            constraint = free_text.with_calls(tools, single_call) if tools else free_text.without_calls()
+
     form = ReplyForm(
         reasoning=tags,
         starts_in_reasoning=starts_in_reasoning,
         tool_format=tool_format,
-        bare_calls=tool_format.bare if tool_format else bool(functions),
-        only_calls=only_calls,
-        schemas={function.name: function.parameters or {} for function in functions},
+        bare_calls=tool_format.bare if tool_format else bool(tools),
+        only_calls=mode == "required",
+        constrained=constraint is not None,
+        schemas={tool.function.name: tool.function.parameters or {} for tool in tools},
+        custom={tool.custom.name for tool in tools if isinstance(tool, CustomTool)},
+        offered_only=isinstance(body.tool_choice, AllowedToolsChoice),
         single_call=single_call,
     )
     thinking = requested_thinking(body)
     if thinking is None and chat.reasoning is not None and model.settings.thinking is None:
         thinking = tags is not None
-    marks = [*(tags or ()), *([tool_format.opener] if tool_format else [])]
+    marks = [*(tags or ()), *(tool_format.marks() if tool_format else ())]
     prompts = Prompts(
         "messages",
         [token_ids],
@@ -67,16 +81,40 @@ def prepare_chat(chat: ChatFormat, body: ChatRequest, request_id: str, kv_limit:
     )
 
 
-def _callable_functions(body: ChatRequest) -> list[Function]:
-    functions = [tool.function for tool in body.tools or ()]
-    if isinstance(body.tool_choice, NamedToolChoice):
-        name = body.tool_choice.function.name
-        if named := [function for function in functions if function.name == name]:
-            return named[:1]
-        raise invalid("tool_choice", f"{name!r} is not among the tools")
-    if body.tool_choice == "required" and not functions:
+def template_options(body: ChatRequest) -> TemplateOptions:
+    """Other choices than none leave the tools in the prompt, so that it stays in the cache from turn to turn."""
+    return body.model_copy(update={"tools": None}) if body.tool_choice == "none" else body
+
+
+def _callable_tools(body: ChatRequest) -> tuple[list[AnyTool], Literal["none", "auto", "required"]]:
+    offered: dict[str, AnyTool] = {}
+    for index, tool in enumerate(body.tools or ()):
+        if offered.setdefault(tool.function.name, tool).type != tool.type:
+            raise invalid(f"tools[{index}]", f"{tool.function.name!r} names both a function and a custom tool")
+    choice = body.tool_choice or "auto"
+    if isinstance(choice, str):
+        tools, mode = [] if choice == "none" else list(offered.values()), choice
+    else:
+        listed = choice.allowed_tools.tools if isinstance(choice, AllowedToolsChoice) else [choice]
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedToolsChoice) else "required"
+        names = dict.fromkeys(entry.function.name for entry in listed)
+        if unknown := [name for name in names if name not in offered]:
+            raise invalid("tool_choice", f"{unknown[0]!r} is not among the tools")
+        tools = [offered[name] for name in names]
+    if mode == "required" and not tools:
         raise invalid("tool_choice", "required needs at least one tool")
-    return [] if body.tool_choice == "none" else functions
+    return tools, mode
+
+
+def _restricts_calls(body: ChatRequest, tools: list[AnyTool]) -> bool:
+    """Whether a free reply needs a grammar, lest the model make a call that it may not."""
+    if body.ignore_eos or body.min_tokens:  # no grammar goes with these
+        return False
+    if isinstance(body.tool_choice, AllowedToolsChoice):
+        return True
+    if body.tool_choice == "none":  # it would imitate the earlier calls
+        return any(message.tool_calls or message.role == "tool" for message in body.messages)
+    return any(tool.grammar if isinstance(tool, CustomTool) else tool.function.strict for tool in tools)
 
 
 def _reasoning(tags: ReasoningTags | None, prompt: str, body: ChatRequest) -> tuple[ReasoningTags | None, bool]:

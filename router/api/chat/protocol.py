@@ -7,6 +7,8 @@ from pydantic import AfterValidator, model_validator
 from twostroke.router.api import limits
 from twostroke.router.api.body import Part, Schema, Unsupported
 from twostroke.router.api.chat.tools import (
+    AnyTool,
+    AnyToolCall,
     Function,
     FunctionCall,
     NamedFunction,
@@ -31,7 +33,7 @@ class ChatMessage(Schema):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], items(limits.TOOLS)] | None = None
+    tool_calls: Annotated[list[AnyToolCall], items(limits.TOOLS)] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
     function_call: FunctionCall | None = None
@@ -64,7 +66,7 @@ ChatMessages = Annotated[list[ChatMessage], items(limits.MESSAGES, 1), AfterVali
 
 
 class TemplateOptions(Schema):
-    tools: Annotated[list[Tool], items(limits.TOOLS)] | None = None
+    tools: Annotated[list[AnyTool], items(limits.TOOLS)] | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

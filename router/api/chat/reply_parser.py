@@ -1,20 +1,32 @@
 """Splits a reply into reasoning, content and tool calls as it arrives.
 
 Streamed and unstreamed replies both pass through here, and the result doesn't depend on how the text was cut.
+
+A call's arguments always join to a JSON object. A call is held back until it is whole, so that one which is
+malformed or cut short can stay content. A long one is streamed instead, and closed where it breaks off.
 """
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Set
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from twostroke.router.api.chat.scanner import Scanner, Scanning
+from twostroke.cluster.messages import Output
+from twostroke.router.api import limits
+from twostroke.router.api.chat.json_arguments import Malformed, custom_input
+from twostroke.router.api.chat.scanner import Scanner, Scanning, Sink, discard
+from twostroke.router.api.chat.tagged_arguments import ArgumentKinds, argument_kinds
 from twostroke.router.api.chat.tool_formats import ToolFormat, read_json_calls
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
 
+HELD_ARGUMENTS = 200  # characters
+_LIKE_A_NAME = re.compile(rf"[\w.:/-]{{1,{limits.NAME_LENGTH}}}")
+
 
 class ReplyPart(NamedTuple):
     kind: PartKind
-    text: str  # for a call, its name; the arguments that follow are that call's
+    text: str  # for a call, its name; the arguments that follow are that call's, or a custom tool's input
 
 
 class ReasoningTags(NamedTuple):
@@ -22,7 +34,7 @@ class ReasoningTags(NamedTuple):
     closing: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReplyForm:
     """What a reply may hold."""
 
@@ -31,8 +43,16 @@ class ReplyForm:
     tool_format: ToolFormat | None = None
     bare_calls: bool = False  # calls may start the reply as plain JSON objects
     only_calls: bool = False  # a grammar allows nothing else, so other text is a call that was cut short
-    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    constrained: bool = False  # a grammar leaves the reasoning free, so a call counts only behind it
+    schemas: InitVar[Mapping[str, dict[str, Any]] | None] = None  # the parameters of each tool on offer, by name
+    custom: Set[str] = frozenset()
+    offered_only: bool = False  # otherwise a call of an unknown tool is returned, so that the client can say so
     single_call: bool = False
+    tools: Mapping[str, ArgumentKinds] = field(init=False)
+
+    def __post_init__(self, schemas: Mapping[str, dict[str, Any]] | None) -> None:
+        tagged = self.tool_format and self.tool_format.tags
+        self.tools = {name: argument_kinds(schema) if tagged else {} for name, schema in (schemas or {}).items()}
 
     @property
     def plain(self) -> bool:
@@ -41,71 +61,122 @@ class ReplyForm:
 
 class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
-        self.schemas = form.schemas
+        self.tools, self.custom = form.tools, form.custom
         self.call_count = 0
         self._form = form
         self._scanner = Scanner()
-        self._parts: list[ReplyPart] = []
-        self._spaces = ""  # held back: white space beside a tag or a call belongs to the format
+        self._parts: list[tuple[PartKind, list[str]]] = []
+        self._spaces: list[str] = []  # held back: white space beside a tag or a call belongs to the format
         self._after_markup = False
-        self._offered_names_only = False
-        self._dropping_call = False
+        self._name = self._held = ""  # of the call that is held back, and its arguments
+        self._arguments: Sink | None = None  # of the call that is being streamed
+        self._broken_call = False
         self._scanning = self._read_reply()
 
-    def feed(self, text: str, last: bool = False) -> list[ReplyPart]:
-        self._scanner.text += text
-        self._scanner.ended = last
+    @property
+    def awaits_results(self) -> bool:
+        """Whether the reply has calls, and all of them whole."""
+        return self.call_count > 0 and not self._broken_call
+
+    def read(self, output: Output) -> list[ReplyPart]:
+        return self.feed(output.text, output.finish is not None, output.finish == "length" or output.stop is not None)
+
+    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[ReplyPart]:
+        self._scanner.feed(text, last, cut)
         next(self._scanning, None)
         parts, self._parts = self._parts, []
-        return parts
+        return [ReplyPart(kind, "".join(pieces)) for kind, pieces in parts]
 
-    def begin_call(self, name: str) -> bool:
-        if not name or (self._offered_names_only and name not in self.schemas):
-            return False
-        self._scanner.recorded()
-        self._spaces, self._after_markup = "", True
-        self._dropping_call = self._form.single_call and self.call_count > 0
-        if not self._dropping_call:
-            self.call_count += 1
-            self._parts.append(ReplyPart("call", name))
-        return True
+    def begin_call(self, name: str) -> None:
+        if name not in self.tools and (self._form.offered_only or not _LIKE_A_NAME.fullmatch(name)):
+            raise Malformed
+        self._name, self._held = name, ""
 
     def add_arguments(self, text: str) -> None:
-        if not self._dropping_call:
-            self._add("arguments", text)
+        if self._arguments is not None:
+            self._arguments(text)
+            return
+        self._held += text
+        if len(self._held) > (0 if self._form.only_calls else HELD_ARGUMENTS):
+            self._release_call()
+
+    def end_call(self) -> None:
+        if self._arguments is None:
+            self._release_call()
+        self._arguments = None
+        self._scanner.record()
+
+    def _release_call(self) -> None:
+        self._scanner.recorded()
+        self._spaces, self._after_markup = [], True
+        if self._form.single_call and self.call_count:
+            self._arguments = discard
+            return
+        self.call_count += 1
+        self._parts.append(("call", [self._name]))
+        sink: Sink = lambda text: self._add("arguments", text)  # noqa: E731
+        self._arguments = custom_input(sink) if self._name in self.custom else sink
+        self._arguments(self._held)
 
     def _read_reply(self) -> Scanning[None]:
         scanner, form = self._scanner, self._form
+        openers = form.tool_format.openers if form.tool_format else ()
+        stray: tuple[str, ...] = ()
         if form.reasoning is not None:
             yield from self._read_reasoning(form.reasoning)
-        if form.only_calls:
-            yield from scanner.skips("[")
+            stray = (form.reasoning.closing,) if self.call_count else ()
         if form.bare_calls:
-            self._offered_names_only = True  # without a mark, any other JSON object is just a reply
-            scanner.record()
-            yield from read_json_calls(scanner, self)
-            self._add_content(scanner.recorded())
-            self._offered_names_only = False
-        openers = [form.tool_format.opener] if form.tool_format else []
-        while (opener := (yield from scanner.until(openers, self._add_content))) and form.tool_format:
-            scanner.text = opener + scanner.text
-            scanner.record()
-            scanner.take(len(opener))
-            yield from form.tool_format.read(scanner, self)
-            self._add_content(scanner.recorded())  # what never became a call is content
-        self._add("content", self._spaces)
+            self._add_content((yield from self._attempt(read_json_calls(scanner, self, openers, form.only_calls))))
+        while mark := (yield from scanner.until(openers + stray, self._add_content)):
+            if mark in stray:
+                stray, self._after_markup = (), True
+            else:
+                self._add_content((yield from self._read_calls(mark)))
+        self._add("content", "".join(self._spaces))
 
     def _read_reasoning(self, tags: ReasoningTags) -> Scanning[None]:
-        scanner = self._scanner
+        scanner, form = self._scanner, self._form
         scanner.record()
-        opened = (yield from scanner.skips(tags.opening)) or self._form.starts_in_reasoning
-        spaces = scanner.recorded()
+        opened = yield from scanner.skips(tags.opening)
+        read = scanner.recorded()
         if not opened:
-            self._add_content(spaces)
-            return
+            scanner.unread(read)
+            if not form.starts_in_reasoning:
+                return
         self._after_markup = True
-        yield from scanner.until((tags.closing,), lambda text: self._add_trimmed("reasoning", text))
-        self._spaces, self._after_markup = "", True
+        marks = (
+            (tags.closing, form.tool_format.opener) if form.tool_format and not form.constrained else (tags.closing,)
+        )
+        while (mark := (yield from scanner.until(marks, self._add_reasoning))) and mark != tags.closing:
+            rest = yield from self._read_calls(mark)
+            if self.call_count:
+                self._add_content(rest)
+                return
+            # It was no call, and may have taken in the closing tag, or the start of it.
+            at = rest.find(tags.closing) if tags.closing in rest else max(len(rest) - len(tags.closing), len(mark))
+            self._add_reasoning(rest[:at])
+            scanner.unread(rest[at:])
+        self._spaces, self._after_markup = [], True
+
+    def _read_calls(self, opener: str) -> Scanning[str]:
+        assert self._form.tool_format is not None
+        self._scanner.unread(opener)
+        return self._attempt(self._form.tool_format.read(self._scanner, self))
+
+    def _attempt(self, reading: Scanning[None]) -> Scanning[str]:
+        """Run a reader of calls, and return the text that it read but could not make a call."""
+        self._scanner.record()
+        try:
+            yield from reading
+        except Malformed:
+            self._broken_call |= self._arguments not in (None, discard)
+            self._arguments = None
+            return self._scanner.recorded()
+        self._scanner.recorded()
+        return ""
+
+    def _add_reasoning(self, text: str) -> None:
+        self._add_trimmed("reasoning", text)
 
     def _add_content(self, text: str) -> None:
         if not self._form.only_calls:
@@ -115,12 +186,12 @@ class ReplyParser:
         if self._after_markup:
             text = text.lstrip()
         if body := text.rstrip():
-            self._add(kind, self._spaces + body)
-            self._spaces, self._after_markup = "", False
-        self._spaces += text[len(body) :]
+            self._add(kind, "".join(self._spaces) + body)
+            self._spaces, self._after_markup = [], False
+        self._spaces.append(text[len(body) :])
 
     def _add(self, kind: PartKind, text: str) -> None:
-        if text and self._parts and self._parts[-1].kind == kind:
-            self._parts[-1] = ReplyPart(kind, self._parts[-1].text + text)
+        if text and self._parts and self._parts[-1][0] == kind:
+            self._parts[-1][1].append(text)
         elif text:
-            self._parts.append(ReplyPart(kind, text))
+            self._parts.append((kind, [text]))

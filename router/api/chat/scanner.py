@@ -1,10 +1,11 @@
 """Reads a text that arrives in pieces as if it were all there.
 
-Each method is a generator that yields while it needs more text. So a parser is written top to bottom with `yield from`,
-and what it finds can't depend on where the pieces were cut.
+A method that may need more text is a generator, which yields until it has come. So a parser is written top to
+bottom with `yield from`, and what it finds can't depend on where the pieces were cut.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ T = TypeVar("T")
 Scanning = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_JSON_MARK = re.compile(r'["\\{}\[\],]')
+_SPACES = re.compile(r"\s*")
+_WINDOW = 256  # characters; each step searches and copies no more, so time is linear even if all the text comes at once
 
 
 def discard(text: str) -> None:
@@ -21,15 +23,31 @@ def discard(text: str) -> None:
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # arrived and not yet read
-        self.ended = False
+        self.text = ""  # the start of what has arrived and is not yet read
+        self._rest: deque[str] = deque()
+        self._last = self._cut = False
         self._recording: list[str] | None = None
+
+    def feed(self, text: str, last: bool = False, cut: bool = False) -> None:
+        """`cut` says that a limit ended the text, and not its writer."""
+        self._rest += _windows(text)
+        self._last, self._cut = last, cut
 
     def take(self, length: int) -> str:
         taken, self.text = self.text[:length], self.text[length:]
         if self._recording is not None:
             self._recording.append(taken)
         return taken
+
+    def unread(self, text: str) -> None:
+        """Put back the text that was read last."""
+        self._rest.extendleft(reversed(_windows(text + self.text)))
+        self.text, length = "", len(text)
+        while length > 0 and self._recording:
+            piece = self._recording.pop()
+            length -= len(piece)
+            if length < 0:
+                self._recording.append(piece[:-length])
 
     def record(self) -> None:
         """Keep what is read from here on, in case it isn't what it seemed."""
@@ -40,26 +58,50 @@ class Scanner:
         text, self._recording = "".join(self._recording or ()), None
         return text
 
-    def spaces(self) -> Scanning[str]:
-        """Read white space, up to another character or the end."""
-        pieces = []
-        while True:
-            pieces.append(self.take(len(self.text) - len(self.text.lstrip())))
-            if self.text or self.ended:
-                return "".join(pieces)
-            yield
+    def has(self, length: int) -> Scanning[bool]:
+        """Wait until `text` is that long. False if the end comes first."""
+        while len(self.text) < length:
+            if self._rest:
+                self.text += self._rest.popleft()
+            elif self._last:
+                return False
+            else:
+                yield
+        return True
 
-    def sees(self, mark: str) -> Scanning[bool]:
-        """Whether `mark` comes next."""
-        while len(self.text) < len(mark) and mark.startswith(self.text) and not self.ended:
-            yield
-        return self.text.startswith(mark)
+    def is_cut(self) -> Scanning[bool]:
+        """Whether the text was cut short just here."""
+        return not (yield from self.has(1)) and self._cut
+
+    def run(self, characters: re.Pattern[str]) -> Scanning[str]:
+        """Read as far as a pattern such as `[a-z]*` matches."""
+        pieces = []
+        while (yield from self.has(1)) and (match := characters.match(self.text)):
+            pieces.append(self.take(match.end()))
+            if self.text:
+                break
+        return "".join(pieces)
+
+    def spaces(self) -> Scanning[str]:
+        return self.run(_SPACES)
+
+    def sees(self, *marks: str) -> Scanning[bool]:
+        """Whether one of `marks` comes next."""
+        while not self.text.startswith(marks):
+            if not any(mark.startswith(self.text) for mark in marks) or not (yield from self.has(len(self.text) + 1)):
+                return False
+        return True
+
+    def ends(self, marks: Sequence[str]) -> Scanning[bool]:
+        """Read white space. Return whether one of `marks` comes next, or the end that the writer meant."""
+        yield from self.spaces()
+        return (yield from self.sees(*marks)) if self.text else not self._cut
 
     def skips(self, mark: str) -> Scanning[bool]:
-        """Read white space, and then `mark` if it comes next."""
+        """Read white space, and then `mark` if it comes next. What a cut has left of it is read, but doesn't count."""
         yield from self.spaces()
         found = yield from self.sees(mark)
-        if found:
+        if found or (self._cut and mark.startswith(self.text)):
             self.take(len(mark))
         return found
 
@@ -71,48 +113,15 @@ class Scanner:
                 at, mark = min(found)
                 sink(self.take(at))
                 return self.take(len(mark))
-            held = 0 if self.ended else max((_overlap(self.text, mark) for mark in marks), default=0)
+            held = max((_overlap(self.text, mark) for mark in marks), default=0)
             sink(self.take(len(self.text) - held))
-            if self.ended:
+            if not (yield from self.has(held + 1)):
+                sink(self.take(held))
                 return None
-            yield
 
-    def before(self, *marks: str) -> Scanning[tuple[str, str | None]]:
-        """Return the text before the first of `marks`, and that mark."""
-        pieces: list[str] = []
-        mark = yield from self.until(marks, pieces.append)
-        return "".join(pieces), mark
 
-    def json_value(self, sink: Sink) -> Scanning[None]:
-        """Pass on the text of one JSON value. Only quotes and brackets are followed: nothing is validated."""
-        yield from self.spaces()
-        depth, quoted, at = 0, False, 0
-        while True:
-            match = _JSON_MARK.search(self.text, at)
-            if match is None:
-                length = len(self.text)
-                sink(self.take(length))
-                if self.ended:
-                    return
-                at = max(at - length, 0)  # 1 after a backslash that ended the piece
-                yield
-                continue
-            mark, at = match[0], match.end()
-            if quoted:
-                at += mark == "\\"
-                quoted = mark != '"'
-            elif mark == '"':
-                quoted = True
-            elif mark in "{[":
-                depth += 1
-            elif depth == 0:  # a number or a word ends before the next mark
-                sink(self.take(match.start()))
-                return
-            elif mark in "}]":
-                depth -= 1
-            if depth == 0 and not quoted:
-                sink(self.take(at))
-                return
+def _windows(text: str) -> list[str]:
+    return [text[at : at + _WINDOW] for at in range(0, len(text), _WINDOW)]
 
 
 def _overlap(text: str, mark: str) -> int:

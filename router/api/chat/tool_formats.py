@@ -1,124 +1,256 @@
-"""How each family of models writes a tool call. The names are those of vLLM's `--tool-call-parser`."""
+"""How each family of models writes a tool call. The names are those of vLLM's `--tool-call-parser`.
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+A format is its frames, from which calls are written and grammars are made, and a reader, which is more forgiving.
+"""
 
-from twostroke.router.api.chat.scanner import Scanner, Scanning, discard
-from twostroke.router.api.chat.tools import Function
-from twostroke.router.api.grammar import Constraint, json_rule, quote
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from twostroke.router.api.chat.json_arguments import (
+    QUOTES,
+    Malformed,
+    dump,
+    escaped,
+    mended,
+    read_string,
+    read_value,
+)
+from twostroke.router.api.chat.scanner import Scanner, Scanning, Sink, discard
+from twostroke.router.api.chat.tagged_arguments import ArgumentKinds, Tags, read_tagged
+from twostroke.router.api.chat.tools import CUSTOM_ARGUMENT
+
+NAME = "NAME"  # stands for the tool's in a frame
+MARK = re.compile(r"<[^<>\n]+>|\[[A-Z_]+\]")  # what a tokenizer may have a token of its own for
+# A custom tool's grammar is for its bare input, not for a JSON string. That stands between these, and ends the reply.
+INPUT_START, INPUT_END = "<tool_input>", "</tool_input>"
+
+_NAME = re.compile(r"[^<>\[{`\n]*")
+_FENCE = "```"
 
 
 class CallSink(Protocol):
-    """Takes the calls that a format reads."""
+    """Takes the calls that a format reads. One that is begun and never ended was `Malformed`."""
 
-    schemas: dict[str, dict[str, Any]]  # the parameters of each tool on offer, by name
+    tools: Mapping[str, ArgumentKinds]  # those on offer, by name
+    custom: Set[str]
 
-    def begin_call(self, name: str) -> bool:
-        """False if no call has this name, so the text is not a call after all."""
+    def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None: ...
 
+    def end_call(self) -> None: ...
 
-@dataclass(frozen=True)
+
+class Frame(NamedTuple):
+    """Calls are written as: opener, start, (head, arguments, tail) for each, and end. White space may be left out."""
+
+    opener: str  # none for calls that start the reply
+    head: str
+    tail: str = ""
+    start: str = ""
+    between: str | None = None  # None if each call has an opener of its own
+    end: str = ""
+
+    def spell(self, name: str) -> str:
+        return escaped(name) if f'"{NAME}"' in self.head else name
+
+
+@dataclass
 class ToolFormat:
     name: str
-    opener: str  # a call follows this mark
-    read: Callable[[Scanner, CallSink], Scanning[None]]  # from behind the opener to the call's end
-    write: Callable[[str, dict[str, Any]], str]  # a whole call, for a template that can't
+    frames: tuple[Frame, ...]  # the usual one first
+    read: Callable[[Scanner, CallSink], Scanning[None]]  # from an opener to the end of one call or more
     signs: tuple[str, ...]  # a chat template of this format holds all of these
-    bare: bool = False  # a reply that starts with a JSON object may be a call too
+    tags: Tags | None = None  # arguments are JSON without
+    openers: tuple[str, ...] = field(init=False)
+    opener: str = field(init=False)
+    bare: bool = field(init=False)  # a reply that starts with a JSON object may be a call too
+
+    def __post_init__(self) -> None:
+        self.openers = tuple(dict.fromkeys(frame.opener for frame in self.frames if frame.opener))
+        self.opener, self.bare = self.openers[0], any(not frame.opener for frame in self.frames)
+
+    def marks(self) -> list[str]:
+        texts = [text for frame in self.frames for text in frame if text] + list(self.tags or ())
+        return [*self.openers, *MARK.findall("\n".join(texts))]
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        """A whole call, for a template that can't."""
+        frame = self.frames[0]
+        head = frame.opener + frame.start + frame.head.replace(NAME, frame.spell(name))
+        return head + (self.tags.write(arguments) if self.tags else dump(arguments)) + frame.tail + frame.end
 
 
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _expect(scanner: Scanner, mark: str) -> Scanning[None]:
+    if not (yield from scanner.skips(mark)):
+        raise Malformed
 
 
-def _json_string(scanner: Scanner) -> Scanning[str | None]:
+def _skip_each(scanner: Scanner, *marks: str) -> Scanning[None]:
+    for mark in marks:
+        yield from scanner.skips(mark)
+
+
+def _read_name(scanner: Scanner) -> Scanning[str]:
     yield from scanner.spaces()
-    if not scanner.text.startswith('"'):
-        return None
-    pieces: list[str] = []
-    yield from scanner.json_value(pieces.append)
-    try:
-        return str(json.loads("".join(pieces), strict=False)).encode(errors="replace").decode()
-    except ValueError:
-        return None
+    return (yield from scanner.run(_NAME)).strip()
 
 
-def read_json_call(scanner: Scanner, calls: CallSink) -> Scanning[bool]:
-    """Read `{"name": ..., "arguments": ...}`, with its keys in any order. Return whether it was a call."""
-    if not (yield from scanner.skips("{")):
-        return False
-    begun = has_arguments = False
+def _read_json_arguments(scanner: Scanner, sink: Sink, ends: Sequence[str], custom: bool) -> Scanning[None]:
+    yield from scanner.spaces()
+    input_key = f"{{{dump(CUSTOM_ARGUMENT)}: "
+    if scanner.text.startswith("{"):
+        yield from read_value(scanner, sink, ends)
+    elif custom and (yield from scanner.skips(INPUT_START)):
+        sink(input_key + '"')
+        ended = yield from scanner.until((INPUT_END,), lambda text: sink(escaped(text)))
+        sink('"}')
+        if not ended and (yield from scanner.is_cut()):
+            raise Malformed
+        yield from scanner.until((), discard)
+    elif scanner.text.startswith(QUOTES):
+        text = yield from read_string(scanner)
+        inner = mended(text.strip() or "{}")
+        is_object = inner is not None and inner.startswith("{")
+        if not (is_object or custom):
+            raise Malformed
+        sink(inner if inner and is_object else f"{input_key}{dump(text)}}}")
+    elif (yield from scanner.skips("null")) or (yield from scanner.skips("None")) or (yield from scanner.ends(ends)):
+        sink("{}")
+    else:
+        raise Malformed
+
+
+def _read_call(
+    scanner: Scanner, calls: CallSink, name: str, ends: Sequence[str], tags: Tags | None = None
+) -> Scanning[None]:
+    """Read the arguments that follow a name. `ends` are the marks that may follow them."""
+    if name not in calls.tools and (yield from scanner.ends(ends)):
+        raise Malformed  # prose that names two marks
+    calls.begin_call(name)
+    yield from scanner.spaces()
+    if tags and not (yield from scanner.sees("{", INPUT_START)):
+        yield from read_tagged(scanner, calls.add_arguments, ends, tags, calls.tools.get(name, {}))
+    else:
+        yield from _read_json_arguments(scanner, calls.add_arguments, ends, name in calls.custom)
+    calls.end_call()
+    while (yield from scanner.skips("}")):
+        pass
+
+
+def _read_json_call(scanner: Scanner, calls: CallSink, ends: Sequence[str], marked: bool) -> Scanning[None]:
+    """Read `{"name": ..., "arguments": ...}`, with its keys in any order."""
+    yield from _expect(scanner, "{")
+    name: str | None = None
     early: list[str] = []  # arguments that came before the name
-    while (key := (yield from _json_string(scanner))) is not None and (yield from scanner.skips(":")):
-        if key == "name" and not begun:
-            name = yield from _json_string(scanner)
-            if not name or not calls.begin_call(name):
-                return False
-            begun = True
+    has_arguments = False
+    while True:
+        key = yield from read_string(scanner)
+        yield from _expect(scanner, ":")
+        if key == "name" and name is None:
+            name = yield from read_string(scanner)
+            if not marked and name not in calls.tools:  # any other JSON object is just a reply
+                raise Malformed
+            calls.begin_call(name)
             calls.add_arguments("".join(early))
         elif key in ("arguments", "parameters") and not has_arguments:
+            sink = early.append if name is None else calls.add_arguments
+            yield from _read_json_arguments(scanner, sink, (*ends, "}"), name in calls.custom)
             has_arguments = True
-            sink = calls.add_arguments if begun else early.append
-            if (quoted := (yield from _json_string(scanner))) is not None:
-                sink(quoted)
-            else:
-                yield from scanner.json_value(sink)
-        else:
-            yield from scanner.json_value(discard)
+        elif key in ("id", "type", "index"):
+            yield from read_value(scanner, discard, ends)
+        else:  # it may be an argument, which the call would lack
+            raise Malformed
         if not (yield from scanner.skips(",")):
             break
-    if (yield from scanner.skips("}")) and begun and not has_arguments:
-        calls.add_arguments("{}")
-    return begun
+        yield from scanner.spaces()
+        if not scanner.text.startswith(QUOTES):
+            break
+    if name is None or not (has_arguments or (yield from scanner.ends((*ends, "}")))):
+        raise Malformed
+    calls.add_arguments("" if has_arguments else "{}")
+    calls.end_call()
+    while (yield from scanner.skips("}")):
+        pass
 
 
-def read_json_calls(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    """Read calls that follow one another, with a comma, a semicolon or only white space between them."""
-    while (yield from read_json_call(scanner, calls)):
-        if not (yield from scanner.skips(",")):
-            yield from scanner.skips(";")
-        scanner.record()
+def read_json_calls(scanner: Scanner, calls: CallSink, ends: Sequence[str] = (), marked: bool = True) -> Scanning[None]:
+    """Read a list of calls, or calls with a comma, a semicolon or only white space between them."""
+    listed = marked and (yield from scanner.skips("["))
+    while True:
+        yield from _read_json_call(scanner, calls, (*ends, "]") if listed else (*ends, ";"), marked)
+        yield from _skip_each(scanner, ",", ";")
+        yield from scanner.spaces()
+        if not scanner.text.startswith("{"):
+            break
+    if listed:
+        yield from scanner.skips("]")
 
 
-def calls_constraint(functions: list[Function], single: bool) -> Constraint:
-    """One call as a plain JSON object, or a list of them: every model can write those, whatever its own format.
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_GLM_TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+_QWEN_TAGS = Tags("<parameter=", ">", "", "</parameter>", padding="\n")
 
-    A list has an end that a model knows. Calls on lines of their own would go on for ever.
-    """
-    alternatives = []
-    for function in functions:
-        schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        # Piece by piece, as the JSON compiler cuts them: the lexer is greedy, and would never leave a longer literal.
-        pieces = ("{", '"name"', ": ", quote(function.name), ", ", '"arguments"', ": ")
-        opening = " ".join(map(quote, pieces))
-        arguments = json_rule(schema, strict=bool(function.strict), where=f"tool {function.name!r}")
-        alternatives.append(f'{opening} {arguments} "}}"')
-    calls = "call" if single else '"[" call (", " call)* "]"'
-    return Constraint("tools", f"{calls}\ncall: {' | '.join(alternatives)}")
+
+def _read_hermes_inside(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    fenced = (yield from scanner.skips(_FENCE + "json")) or (yield from scanner.skips(_FENCE))
+    yield from read_json_calls(scanner, calls, (_CLOSE, _OPEN, _FENCE))
+    yield from _skip_each(scanner, *[_FENCE] * fenced, _CLOSE)
 
 
 def _read_hermes(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    if (yield from read_json_call(scanner, calls)):
-        yield from scanner.skips("</tool_call>")
+    yield from _expect(scanner, _OPEN)
+    yield from _read_hermes_inside(scanner, calls)
+
+
+def _read_glm(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    yield from _expect(scanner, _OPEN)
+    if name := (yield from _read_name(scanner)):
+        yield from _read_call(scanner, calls, name, (_CLOSE, _OPEN), _GLM_TAGS)
+        yield from scanner.skips(_CLOSE)
+    else:
+        yield from _read_hermes_inside(scanner, calls)
+
+
+def _read_qwen_coder(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    marked = yield from scanner.skips(_OPEN)
+    if not (yield from scanner.skips(_FUNCTION)):
+        yield from _read_hermes_inside(scanner, calls)
+        return
+    while True:
+        name = yield from _read_name(scanner)
+        if not marked and name not in calls.tools:
+            raise Malformed
+        yield from _expect(scanner, ">")
+        yield from _read_call(scanner, calls, name, (_FUNCTION_END, _CLOSE, _FUNCTION, _OPEN), _QWEN_TAGS)
+        yield from scanner.skips(_FUNCTION_END)
+        if (yield from scanner.skips(_CLOSE)) or not (yield from scanner.skips(_FUNCTION)):
+            return
+
+
+_PYTHON_TAG = "<|python_tag|>"
+
+
+def _read_llama(scanner: Scanner, calls: CallSink) -> Scanning[None]:
+    yield from _expect(scanner, _PYTHON_TAG)
+    yield from read_json_calls(scanner, calls, (_PYTHON_TAG,))
+
+
+_TOOL_CALLS = "[TOOL_CALLS]"
 
 
 def _read_mistral(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    yield from scanner.spaces()
-    if (yield from scanner.sees("[")):
-        scanner.take(1)
-        while (yield from read_json_call(scanner, calls)) and (yield from scanner.skips(",")):
-            pass
-        yield from scanner.skips("]")
-        return
-    name, mark = yield from scanner.before("[ARGS]", "[CALL_ID]")
-    if mark == "[CALL_ID]":
-        _, mark = yield from scanner.before("[ARGS]")
-    if mark and calls.begin_call(name.strip()):
-        yield from scanner.json_value(calls.add_arguments)
+    yield from _expect(scanner, _TOOL_CALLS)
+    if name := (yield from _read_name(scanner)):
+        if (yield from scanner.skips("[CALL_ID]")):
+            yield from _read_name(scanner)
+        yield from scanner.skips("[ARGS]")
+        yield from _read_call(scanner, calls, name, (_TOOL_CALLS,))
+    else:
+        yield from read_json_calls(scanner, calls, (_TOOL_CALLS,))
 
 
 _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -126,120 +258,57 @@ _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁
 
 
 def _read_deepseek(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    while (yield from scanner.skips(_CALL_BEGIN)):
-        name, mark = yield from scanner.before(_SEPARATOR)
-        if name == "function" and not (yield from scanner.sees("{")):  # V3 puts the name behind the separator
-            name, mark = yield from scanner.before("\n")
-            yield from scanner.skips("```json")
-        if not mark or not calls.begin_call(name.strip()):
-            return
-        yield from scanner.json_value(calls.add_arguments)
-        yield from scanner.until((_CALL_END,), discard)
-    yield from scanner.skips(_CALLS_END)
+    yield from scanner.skips(_CALLS_BEGIN)
+    yield from _expect(scanner, _CALL_BEGIN)
+    name = yield from _read_name(scanner)
+    if (yield from scanner.skips(_SEPARATOR)) and name == "function":  # V3 puts the name behind the separator
+        name = (yield from _read_name(scanner)) or name
+    fenced = (yield from scanner.skips(_FENCE + "json")) or (yield from scanner.skips(_FENCE))
+    yield from _read_call(scanner, calls, name, (_CALL_END, _CALLS_END, _CALL_BEGIN, _FENCE))
+    yield from _skip_each(scanner, *[_FENCE] * fenced, _CALL_END, _CALLS_END)
 
 
-def _allows_string(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    kinds, members = schema.get("type"), schema.get("anyOf") or schema.get("oneOf") or schema.get("enum")
-    if kinds is None and isinstance(members, list):
-        return any(isinstance(member, str) or _allows_string(member) for member in members)
-    return kinds == "string" or (isinstance(kinds, list) and "string" in kinds)
+def _deepseek_frames(head: str, tail: str) -> tuple[Frame, ...]:
+    return (
+        Frame(_CALLS_BEGIN, _CALL_BEGIN + head, tail + _CALL_END, between="\n", end=_CALLS_END),
+        Frame(_CALL_BEGIN, head, tail + _CALL_END),
+    )
 
 
-def _tagged_argument(parameters: dict[str, Any], key: str, value: str) -> str:
-    """A JSON member. Formats with tags write strings bare, so only the tool's schema tells 7 from "7"."""
-    properties = parameters.get("properties")
-    schema = properties.get(key) if isinstance(properties, dict) else None
-    if not _allows_string(schema) or (value == "null" and '"null"' in _dump(schema)):
-        try:
-            spelled = {"True": "true", "False": "false", "None": "null"}.get(value.strip(), value)
-            return f"{_dump(key)}: {json.dumps(json.loads(spelled), allow_nan=False)}"
-        except (ValueError, RecursionError):
-            pass
-    return f"{_dump(key)}: {_dump(value)}"
-
-
-def _read_glm(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    name, mark = yield from scanner.before("<arg_key>", "</tool_call>")
-    if not mark or not calls.begin_call(name := name.strip()):
-        return
-    calls.add_arguments("{")
-    comma = ""
-    while mark == "<arg_key>":
-        key, _ = yield from scanner.before("</arg_key>")
-        yield from scanner.skips("<arg_value>")
-        value, closed = yield from scanner.before("</arg_value>")
-        if closed:
-            calls.add_arguments(comma + _tagged_argument(calls.schemas.get(name, {}), key.strip(), value))
-        comma = ", "
-        mark = yield from scanner.until(("<arg_key>", "</tool_call>"), discard)
-    if mark:
-        calls.add_arguments("}")
-
-
-def _read_qwen_coder(scanner: Scanner, calls: CallSink) -> Scanning[None]:
-    if not (yield from scanner.skips("<function=")):
-        return
-    name, mark = yield from scanner.before(">")
-    if not mark or not calls.begin_call(name := name.strip()):
-        return
-    calls.add_arguments("{")
-    comma = ""
-    while (mark := (yield from scanner.until(("<parameter=", "</function>"), discard))) == "<parameter=":
-        key, _ = yield from scanner.before(">")
-        value, closed = yield from scanner.before("</parameter>")
-        if closed:
-            value = value.removeprefix("\n").removesuffix("\n")
-            calls.add_arguments(comma + _tagged_argument(calls.schemas.get(name, {}), key.strip(), value))
-        comma = ", "
-    if mark:
-        calls.add_arguments("}")
-    yield from scanner.skips("</tool_call>")
-
-
-def _bare(value: Any) -> str:
-    return value if isinstance(value, str) else _dump(value)
-
-
-def _write_hermes(name: str, arguments: dict[str, Any]) -> str:
-    return f"<tool_call>\n{_dump({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-def _write_llama(name: str, arguments: dict[str, Any]) -> str:
-    return _dump({"name": name, "parameters": arguments})
-
-
-def _write_mistral(name: str, arguments: dict[str, Any]) -> str:
-    return "[TOOL_CALLS]" + _dump([{"name": name, "arguments": arguments}])
-
-
-def _write_deepseek_v3(name: str, arguments: dict[str, Any]) -> str:
-    call = f"function{_SEPARATOR}{name}\n```json\n{_dump(arguments)}\n```"
-    return _CALLS_BEGIN + _CALL_BEGIN + call + _CALL_END + _CALLS_END
-
-
-def _write_deepseek_v31(name: str, arguments: dict[str, Any]) -> str:
-    return _CALLS_BEGIN + _CALL_BEGIN + name + _SEPARATOR + _dump(arguments) + _CALL_END + _CALLS_END
-
-
-def _write_glm(name: str, arguments: dict[str, Any]) -> str:
-    tags = (f"<arg_key>{key}</arg_key>\n<arg_value>{_bare(value)}</arg_value>\n" for key, value in arguments.items())
-    return f"<tool_call>{name}\n{''.join(tags)}</tool_call>"
-
-
-def _write_qwen_coder(name: str, arguments: dict[str, Any]) -> str:
-    tags = (f"<parameter={key}>\n{_bare(value)}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{''.join(tags)}</function>\n</tool_call>"
-
+JSON_HEAD = '{"name": "NAME", "arguments": '
+_LLAMA_HEADS = ('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": ')
 
 # In the order in which they are tried on a template. The last fits any.
 TOOL_FORMATS = (
-    ToolFormat("glm45", "<tool_call>", _read_glm, _write_glm, ("<arg_key>",)),
-    ToolFormat("qwen3_coder", "<tool_call>", _read_qwen_coder, _write_qwen_coder, ("<function=", "<parameter=")),
-    ToolFormat("mistral", "[TOOL_CALLS]", _read_mistral, _write_mistral, ("[TOOL_CALLS]",)),
-    ToolFormat("deepseek_v3", _CALLS_BEGIN, _read_deepseek, _write_deepseek_v3, (_CALLS_BEGIN, "```json")),
-    ToolFormat("deepseek_v31", _CALLS_BEGIN, _read_deepseek, _write_deepseek_v31, (_CALLS_BEGIN,)),
-    ToolFormat("llama3_json", "<|python_tag|>", read_json_calls, _write_llama, ("ipython", '"parameters"'), bare=True),
-    ToolFormat("hermes", "<tool_call>", _read_hermes, _write_hermes, ()),
+    ToolFormat("glm45", (Frame(_OPEN, "NAME\n", _CLOSE),), _read_glm, ("<arg_key>",), _GLM_TAGS),
+    ToolFormat(
+        "qwen3_coder",
+        (
+            Frame(_OPEN, "\n<function=NAME>\n", f"{_FUNCTION_END}\n{_CLOSE}"),
+            Frame(_FUNCTION, "NAME>\n", _FUNCTION_END),
+        ),
+        _read_qwen_coder,
+        ("<function=", "<parameter="),
+        _QWEN_TAGS,
+    ),
+    ToolFormat(
+        "mistral",
+        (Frame(_TOOL_CALLS, JSON_HEAD, "}", start="[", between=", ", end="]"), Frame(_TOOL_CALLS, "NAME[ARGS]")),
+        _read_mistral,
+        (_TOOL_CALLS,),
+    ),
+    ToolFormat(
+        "deepseek_v3",
+        _deepseek_frames(f"function{_SEPARATOR}NAME\n```json\n", "\n```"),
+        _read_deepseek,
+        (_CALLS_BEGIN, "```json"),
+    ),
+    ToolFormat("deepseek_v31", _deepseek_frames(f"NAME{_SEPARATOR}", ""), _read_deepseek, (_CALLS_BEGIN,)),
+    ToolFormat(
+        "llama3_json",
+        tuple(Frame(opener, head, "}", between="; ") for opener in ("", _PYTHON_TAG) for head in _LLAMA_HEADS),
+        _read_llama,
+        ("ipython", '"parameters"'),
+    ),
+    ToolFormat("hermes", (Frame(_OPEN, "\n" + JSON_HEAD, "}\n" + _CLOSE),), _read_hermes, ()),
 )

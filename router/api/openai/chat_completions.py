@@ -19,11 +19,17 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
+class CalledCustomTool(TypedDict):
+    name: NotRequired[str]
+    input: str
+
+
 class AssistantToolCall(TypedDict):
     index: NotRequired[int]  # in a stream
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: CalledFunction
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[CalledFunction]
+    custom: NotRequired[CalledCustomTool]
 
 
 class ChatDelta(TypedDict, total=False):
@@ -32,6 +38,7 @@ class ChatDelta(TypedDict, total=False):
     reasoning: str
     reasoning_content: str
     tool_calls: list[AssistantToolCall]
+    function_call: CalledFunction  # in their place, if the request had `functions`
 
 
 class AssistantMessage(TypedDict):
@@ -41,6 +48,7 @@ class AssistantMessage(TypedDict):
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[AssistantToolCall]]
+    function_call: NotRequired[CalledFunction]
 
 
 class ChatChoice(ChoiceDetails):
@@ -72,6 +80,8 @@ class ChatWriter(OpenAiWriter):
     def __init__(self, model: ServedModel, request: PreparedChat) -> None:
         super().__init__(model, request)
         self._parsers = [] if request.form.plain else [ReplyParser(request.form) for _ in self.sequences]
+        self._in_custom_call = [False] * len(self._parsers)
+        self._legacy_calls = bool(request.body.functions)
         self._wants_logprobs = bool(request.body.logprobs)
         self._marks_drafts = bool(request.body.return_draft_characters)
         if self._marks_drafts:
@@ -124,30 +134,39 @@ class ChatWriter(OpenAiWriter):
 
     def _chat_details(self, index: int, output: Output) -> ChoiceDetails:
         details = self._details(output)
-        if output.finish == "stop" and self._parsers and self._parsers[index].call_count:
-            details["finish_reason"] = "tool_calls"
+        if output.finish == "stop" and self._parsers and self._parsers[index].awaits_results:
+            details["finish_reason"] = "function_call" if self._legacy_calls else "tool_calls"
         return details
 
     def _delta(self, index: int, output: Output) -> ChatDelta:
         if not self._parsers:
             return {"content": output.text} if output.text else {}
         parser = self._parsers[index]
-        call_index = parser.call_count - 1
         delta: ChatDelta = {}
-        for kind, piece in parser.feed(output.text, last=output.finish is not None):
+        content: list[str] = []
+        calls: list[AssistantToolCall] = []
+        call_index = parser.call_count - 1
+        for kind, piece in parser.read(output):
             if kind == "content":
-                delta["content"] = delta.get("content", "") + piece
+                content.append(piece)
             elif kind == "reasoning":  # clients know the field under either name
                 delta["reasoning_content"] = delta["reasoning"] = piece
             elif kind == "call":
                 call_index += 1
-                call_id = f"call_{secrets.token_hex(12)}"
-                function: CalledFunction = {"name": piece, "arguments": ""}
-                call: AssistantToolCall = {"index": call_index, "id": call_id, "type": "function", "function": function}
-                delta.setdefault("tool_calls", []).append(call)
+                self._in_custom_call[index] = piece in parser.custom
+                calls.append(_new_call(call_index, piece, self._in_custom_call[index]))
             else:
-                calls = delta.setdefault("tool_calls", [{"index": call_index, "function": {"arguments": ""}}])
-                calls[-1]["function"]["arguments"] += piece
+                calls = calls or [{"index": call_index}]
+                if self._in_custom_call[index]:
+                    calls[-1].setdefault("custom", {"input": ""})["input"] = piece
+                else:
+                    calls[-1].setdefault("function", {"arguments": ""})["arguments"] = piece
+        if content:
+            delta["content"] = "".join(content)
+        if calls and self._legacy_calls:
+            delta["function_call"] = calls[0]["function"]
+        elif calls:
+            delta["tool_calls"] = calls
         return delta
 
     def _draft_characters(self, output: Output, delta: ChatDelta) -> int:
@@ -160,3 +179,10 @@ class ChatWriter(OpenAiWriter):
         )
         shown = delta.get("reasoning", "") + delta.get("content", "")
         return max(len(shown) - len(own.decode(errors="ignore")), 0)
+
+
+def _new_call(index: int, name: str, custom: bool) -> AssistantToolCall:
+    call_id = f"call_{secrets.token_hex(12)}"
+    if custom:
+        return {"index": index, "id": call_id, "type": "custom", "custom": {"name": name, "input": ""}}
+    return {"index": index, "id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}

@@ -40,7 +40,7 @@ class Envelope(TypedDict):
 
 
 class ChoiceDetails(TypedDict):
-    finish_reason: Literal["stop", "length", "tool_calls"] | None  # None in a stream, before the choice's last chunk
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None  # None before a stream's last chunk
     stop_reason: NotRequired[str | int | None]
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
