@@ -102,7 +102,7 @@ class Scheduler:
         for request in list(self.waiting):
             if not self._free_slots:
                 break
-            if _still_awaits(request, filling):
+            if self._still_awaits(request, filling):
                 continue
             now = _Blocked(request, (len(self.running), len(filling)), [pool.available for pool in self._cache.pools])
             self.more_to_admit = matched >= MATCHED_TOKENS
@@ -121,6 +121,13 @@ class Scheduler:
         request.phase = Phase.DECODE
         request.planned = len(request.tokens) - 1
         self._open(request)
+
+    def _still_awaits(self, request: Request, filling: list[Request]) -> bool:
+        """Whether its prompt's KV is on its way, to the request that it waited for before or to another choice."""
+        if request.awaits and request.awaits in filling and _computes_for(request.awaits, request):
+            return True
+        parent, shared = request.job.parent, self._cache.boundary(request.prompt_length)
+        return bool(parent) and any(other.job.parent == parent and other.kv.computed < shared for other in filling)
 
     def _hit_unless_more_is_coming(self, request: Request, filling: list[Request]) -> int | None:
         """None while another request is filling the pages that this one needs next, so that waiting costs nothing."""
@@ -254,11 +261,3 @@ def _computes_for(other: Request, request: Request) -> bool:
     index, own, theirs = other.kv.computed // PAGE_TOKENS, request.kv.hashes.values, other.kv.hashes.values
     same = index < min(len(own), len(theirs)) and own[index] == theirs[index]
     return same and not request.remote and other.phase is not Phase.RESERVED
-
-
-def _still_awaits(request: Request, filling: list[Request]) -> bool:
-    """Whether its prompt's KV is on its way, to the request that it waited for before or to another of its choices."""
-    if request.awaits and request.awaits in filling and _computes_for(request.awaits, request):
-        return True
-    parent = request.job.parent
-    return bool(parent) and any(other.phase is Phase.RESERVED and other.job.parent == parent for other in filling)

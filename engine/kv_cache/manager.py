@@ -23,7 +23,7 @@ class RequestKV:
     hashes: PageHashes = field(default_factory=PageHashes)
     tables: list[list[int]] = field(default_factory=list)  # by group; NO_PAGE where it holds none
     length: int = 0  # the tokens that it was admitted with
-    hit: int = 0  # those of them that the prefix cache supplied
+    branch: int = 0  # where it leaves the prefix that it has in common with earlier requests
     computed: int = 0  # leading tokens whose KV is final
     capacity: int = 0  # rows can be written below this position
 
@@ -53,6 +53,8 @@ class KVCacheManager:
         """The longest prefix that every group holds."""
         hit, agreed = self.boundary(len(tokens)), -1
         hashes = kv.hashes.extend(tokens, hit)
+        # The first group keeps the most, so it shows a common prefix even where the others have lost its end.
+        kv.branch = hit = self._longest_prefix(self.layout.groups[0], self.pools[0], hashes, hit)
         while hit != agreed:
             agreed = hit
             for group, pool in zip(self.layout.groups, self.pools, strict=True):
@@ -74,7 +76,7 @@ class KVCacheManager:
             if not group.is_state and fresh + pool.unheld(held) + spare > pool.available:
                 return False
             plans.append((first, held, fresh))
-        kv.tables, kv.length, kv.hit, kv.computed = [], length, hit, hit
+        kv.tables, kv.length, kv.computed = [], length, hit
         for group, pool, (first, held, fresh) in zip(self.layout.groups, self.pools, plans, strict=True):
             pool.share(held)
             table = [NO_PAGE] * first + held + ([] if group.is_state else pool.allocate(fresh))
@@ -169,12 +171,13 @@ class KVCacheManager:
         """Any boundary of an answer may be its last. What each token replaces is small, and is kept at every one."""
         if position % self.layout.alignment:
             return False
-        return not self.layout.recurrent or position >= self.boundary(kv.length) or position % SNAPSHOT_TOKENS == 0
+        on_grid = position % SNAPSHOT_TOKENS == 0
+        return not self.layout.recurrent or on_grid or position == kv.branch or position >= self.boundary(kv.length)
 
     def _in_snapshot(self, kv: RequestKV, group: Group, index: int) -> bool:
-        """Whether a page is needed to resume on the grid, or at the end of the prompt."""
+        """Whether a page is needed to resume on the grid, at the branch, or at the end of the prompt."""
         end = (index + 1) * group.page_tokens
-        positions = pages_for(end, SNAPSHOT_TOKENS) * SNAPSHOT_TOKENS, self.boundary(kv.length)
+        positions = pages_for(end, SNAPSHOT_TOKENS) * SNAPSHOT_TOKENS, kv.branch, self.boundary(kv.length)
         return any(end <= position < end + group.reads_back for position in positions)
 
     def _slide(self, kv: RequestKV, before: int, now: int) -> None:
@@ -184,8 +187,7 @@ class KVCacheManager:
                 superseded = range(_index(group, before - PAGE_TOKENS), _index(group, now - PAGE_TOKENS))
                 behind += [index for index in superseded if not self._in_snapshot(kv, group, index)]
             for index in behind:
-                was_hit = index < kv.hit // group.page_tokens  # others may branch off there too
-                pool.release([table[index]], evict_first=not was_hit and not self._in_snapshot(kv, group, index))
+                pool.release([table[index]], evict_first=not self._in_snapshot(kv, group, index))
                 table[index] = NO_PAGE
 
 

@@ -235,9 +235,7 @@ class Coordinator:
         if not decoders or not detokenizers or not self._queue.let_through(entry):
             return
         entry.stage, entry.replayed, entry.serial = Stage.ADMITTED, len(entry.output), self._audit.serial
-        # Only the first choice of a prompt goes through a prefill worker. The others share its pages.
         beside = self._placement.join_choices(entry, decoders)
-        local = beside is not None or not self.membership.ready("prefill")
         entry.decode = beside or self._placement.choose_decode(entry, decoders)
         entry.detokenizer = self._placement.choose_detokenizer(detokenizers)
         for member in entry.members:
@@ -247,7 +245,7 @@ class Coordinator:
         opening = m.Open(entry.id, entry.attempt, tail, job.output, entry.characters_sent, request.options, job.params)
         log.debug("request %s: attempt %d goes to %s", entry.id, entry.attempt, entry.decode.id)
         self._outside.send(entry.detokenizer.id, opening)
-        self._outside.send(entry.decode.id, m.Admit(job, local))
+        self._outside.send(entry.decode.id, m.Admit(job, local=not self.membership.ready("prefill")))
 
     def _withdraw(self, entry: JournalEntry) -> None:
         """End the present attempt everywhere."""

@@ -108,6 +108,10 @@ class Placement:
         rest = entry.length - held_tokens
         if rest <= self._local_prefill_tokens and rest < min(missing.values()):
             return None
+        # Another choice has brought the prompt's full pages. Only a prompt that is scored needs all its rows again.
+        shares = entry.request.parent and entry.request.params.prompt_logprobs is None
+        if shares and rest <= min(held_tokens, max(self._local_prefill_tokens, PAGE_TOKENS)):
+            return None
 
         def rank(member: Member) -> tuple[int, int]:
             return self._workers[member].prompt_tokens + missing[member], self._workers[member].turn

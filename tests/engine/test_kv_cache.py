@@ -178,6 +178,13 @@ def test_a_window_at_which_requests_keep_branching_off_stays_cached():
     assert hits == [48] * 6
 
 
+def test_a_common_prefix_that_only_full_attention_kept_is_a_hit_the_next_time():
+    world, shared, hits = Model(make_cache(MODELS["recurrent"], 200, slots=1)), list(range(48)), []
+    for turn in range(1000, 1005):
+        hits.append(world.complete([*shared, *[turn] * 300]))
+    assert hits == [0, 0, 48, 48, 48]
+
+
 def test_a_hidden_state_costs_no_hit():
     world = Model(make_cache([FULL, HIDDEN], 60))
     world.complete(list(range(100)))

@@ -204,3 +204,12 @@ def test_the_mean_draft_length_is_right_from_the_first_step():
     engine = Engine(FakeRunner(), FixedLengths(parse_draft_length("3"), Golden(), has_head=True))
     run(engine, [([1] * 5, SamplingParams(6))])
     assert engine.gauges().draft_length == 3
+
+
+@pytest.mark.parametrize(("cache_pages", "salt", "hit"), [(None, "a", 32), (None, "b", 0), (0, "a", 0)])
+def test_requests_share_pages_only_under_one_salt_and_with_the_cache_on(cache_pages, salt, hit):
+    pair = Pair(Engine(FakeRunner(), cache_pages=cache_pages))
+    pair.open(Job("first", [1] * 40, SamplingParams(30), cache_salt="a"))
+    pair.step()
+    pair.open(Job("second", [1] * 40, SamplingParams(1), cache_salt=salt))
+    assert pair.finish()[1].outputs[0].cached_tokens == hit

@@ -45,6 +45,15 @@ def test_a_long_prompt_is_packed_only_as_the_link_takes_it_and_its_pages_stay_pi
     assert pair.finish()[0].tokens == expected_output(LONG, PARAMS)
 
 
+def test_the_cap_is_for_all_prompts_of_one_peer_together():
+    pair = make_pair()
+    for index in range(3):
+        pair.open(m.Job(str(index), [index, *LONG[:600]], PARAMS))
+    run_without_delivering(pair)
+    assert CAPACITY <= bytes_in_flight(pair) < 1.3 * CAPACITY
+    pair.finish()
+
+
 def test_a_stuck_peer_holds_up_no_other():
     pair = make_pair()
     pair.prefill.handle(m.Prefill(m.Job("stuck", LONG, PARAMS), 0, ("frozen",)))

@@ -140,6 +140,22 @@ def test_the_choices_of_a_prompt_go_to_one_decode_worker_and_one_of_them_to_pref
     assert [message.job.request for _, message in world.sent if isinstance(message, m.Prefill)] == ["a-0", "b-0"]
 
 
+@pytest.mark.parametrize("mishap", [None, "a prefill worker dies", "the first ends at once"])
+def test_a_decode_worker_computes_only_the_last_page_of_each_choice(vocabulary, mishap):
+    world, requests = World(vocabulary, decode=1), choices("a", 4, prompt_length=1000)
+    if mishap == "the first ends at once":
+        requests[0] = replace(requests[0], params=replace(requests[0].params, max_tokens=1))
+    for asked in requests:
+        world.open(asked)
+    (decode,) = world.of_role("decode")
+    world.run(0.3)
+    if mishap == "a prefill worker dies":
+        world.kill(world.coordinator.journal["a-0"].prefill.id)
+    world.run_until_done()
+    assert_answered(world, requests)
+    assert decode.engine.counters.prompt_tokens_computed <= 4 * 16
+
+
 def test_the_choices_of_a_short_prompt_use_every_decode_worker(vocabulary):
     world, requests = World(vocabulary, decode=4), choices("a", 8, prompt_length=10)
     for asked in requests:
