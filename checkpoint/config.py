@@ -1,11 +1,34 @@
 """What a model's config.json and generation_config.json tell every process, whatever the model's family."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twostroke.checkpoint.hub import read_json, resolve
+from twostroke.checkpoint.defaults import completed
+from twostroke.checkpoint.folder import read_config
+from twostroke.checkpoint.hub import resolve
 from twostroke.cluster.errors import UserError
+
+
+def rope_parameters(config: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """Every setting of the rope, in the order of precedence that transformers has.
+
+    Its release 5 keeps them all in rope_parameters. Earlier ones have top-level keys and rope_scaling, which where it
+    is present takes the place of the whole of rope_parameters.
+    """
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    section = config.get(key) or {}
+    if not isinstance(section, dict) or any(isinstance(value, dict) for value in section.values()):
+        raise UserError(f"{source}: {key} must be one object for all layers, not {str(section)[:120]}")
+    original = "original_max_position_embeddings"
+    defaults = {
+        "rope_type": section.get("type") or "default",
+        "rope_theta": config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        original: config.get("max_position_embeddings"),
+    }
+    return defaults | section | ({original: config[original]} if config.get(original) else {})
 
 
 @dataclass(frozen=True)
@@ -17,7 +40,9 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | Path, *, weights: bool = True) -> "Checkpoint":
         folder = resolve(str(model), weights=weights)
-        return cls(folder, read_json(folder / "config.json"), read_json(folder / "generation_config.json"))
+        config, generation = read_config(folder / "config.json"), folder / "generation_config.json"
+        # Older models keep their sampling defaults in config.json.
+        return cls(folder, completed(config), read_config(generation) if generation.exists() else config)
 
     @property
     def vocab_size(self) -> int:
@@ -33,19 +58,21 @@ class Checkpoint:
                 ids += value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
             raise UserError(f"eos_token_id in {self.folder} must be a token id or a list of them, not {str(ids)[:80]}")
-        return tuple(dict.fromkeys(ids))
+        return tuple(token for token in dict.fromkeys(ids) if 0 <= token < self.vocab_size)  # -1 stands for none
 
     @property
     def context_length(self) -> int:
         """The most positions that the model takes: prompt and output together."""
         length = self._positive("max_position_embeddings")
-        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        rope = rope_parameters(self.config, self.folder / "config.json")
         try:
-            if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+            original = float(rope["original_max_position_embeddings"] or length)
+            if rope["rope_type"] == "yarn" and rope.get("factor"):
                 # Qwen's instructions add YaRN and leave max_position_embeddings at the unscaled length.
-                original = rope.get("original_max_position_embeddings") or length
-                length = max(length, int(float(original) * rope["factor"]))
-        except (AttributeError, TypeError, ValueError, OverflowError):
+                length = max(length, int(original * rope["factor"]))
+            if rope["rope_type"] == "longrope":
+                length = min(length, int(original))  # past it every position's rotation changes, cached ones too
+        except (TypeError, ValueError, OverflowError):
             raise UserError(f"{self.folder / 'config.json'} has a malformed rope_scaling: {str(rope)[:120]}") from None
         return length
 

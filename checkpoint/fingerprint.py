@@ -3,7 +3,7 @@
 import hashlib
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.hub import TOKENIZER_FILES
+from twostroke.checkpoint.folder import TOKENIZER_FILES
 from twostroke.cluster.messages import Fingerprint
 
 

@@ -1,28 +1,18 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
-import json
+import glob
+import logging
 import os
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
+from twostroke.checkpoint.folder import TEXT_FILES, TOKENIZER_FILES, check_config, file_names, weight_files
 from twostroke.cluster.errors import UserError
 
-WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # a tokenizer has one of these
-TEXT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
+log = logging.getLogger(__name__)
+
+# transformers asks for these when it loads a model and its tokenizer, and the cache notes those that don't exist.
+_ALWAYS_ASKED = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def resolve(model: str, *, weights: bool = True) -> Path:
@@ -32,57 +22,71 @@ def resolve(model: str, *, weights: bool = True) -> Path:
     """
     path = Path(model).expanduser()
     if os.path.isdir(path):  # unlike Path.is_dir, it doesn't raise on an overlong name
-        if not (path / "config.json").is_file():
-            raise UserError(f"{model} is not a model folder: it has no config.json")
+        check_config(model, path, file_names(path))
         return path.resolve()
     if os.path.exists(path):
         raise UserError(f"{model} is a file: give the model's folder, or its Hugging Face name")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise UserError(f"model folder {model} does not exist")
-    return _cached(model, weights) or _download(model, weights)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object, in any Unicode encoding. A missing file reads as empty."""
+    cached = _snapshot(model)
+    has_weights = cached is not None and _has_weights(cached)
+    usable = cached if has_weights or not weights else None
+    if usable and _has_text(model, usable):
+        return usable
     try:
-        value = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
-    if not isinstance(value, dict):
-        raise UserError(f"cannot read {path}: expected a JSON object")
-    return value
+        # Cached weights get the rest of their own commit, and are not downloaded again for a newer one.
+        return _download(model, weights, cached.name if cached and has_weights else None)
+    except UserError as error:
+        if usable is None:
+            raise
+        log.warning("%s. Using what the cache holds of it, which may lack its sampling defaults or template", error)
+        return usable
 
 
-def _patterns(weights: bool) -> list[str]:
-    return [*TEXT_FILES, *(WEIGHT_FILES if weights else ())]
+def _snapshot(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except (OSError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _has_weights(folder: Path) -> bool:
-    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    return all((folder / shard).is_file() for shard in shards or {"model.safetensors"})
+    try:
+        return all((folder / shard).is_file() for shard in weight_files(folder, file_names(folder))[0])
+    except UserError:
+        return False
 
 
-def _cached(name: str, weights: bool) -> Path | None:
-    from huggingface_hub import snapshot_download
+def _has_text(name: str, folder: Path) -> bool:
+    """Whether the cache knows that the hub has no more configs, tokenizer files or templates than it holds."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
     try:
-        folder = Path(str(snapshot_download(name, allow_patterns=_patterns(weights), local_files_only=True)))
-    except (OSError, ValueError):
-        return None
-    complete = (folder / "config.json").is_file() and (not weights or _has_weights(folder))
-    return folder if complete else None
+        listed = [file.path for file in get_cached_repo_tree(name)]
+    except errors.CachedRepoTreeNotFoundError:
+        has_tokenizer = any((folder / file).is_file() for file in TOKENIZER_FILES)
+        return has_tokenizer and all(try_to_load_from_cache(name, file) for file in _ALWAYS_ASKED)
+    return all((folder / file).is_file() for file in listed if any(fnmatch(file, text) for text in TEXT_FILES))
 
 
-def _download(name: str, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _download(name: str, weights: bool, commit: str | None) -> Path:
+    from huggingface_hub import constants, errors, model_info, snapshot_download
 
     try:
-        folder = Path(str(snapshot_download(name, allow_patterns=_patterns(weights))))
-        shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-        if weights and shards and not _has_weights(folder):  # shards with unusual names, such as mtp.safetensors
-            snapshot_download(name, allow_patterns=sorted(set(shards)))
+        # Unlike the download, this call gives up on a network that drops its packets.
+        info = model_info(name, revision=commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        names = [file.rfilename for file in info.siblings or ()]
+        folder = Path(str(snapshot_download(name, revision=commit, allow_patterns=list(TEXT_FILES))))
+        check_config(name, folder, names)
+        if weights:
+            shards = [glob.escape(shard) for shard in weight_files(folder, names)[0]]
+            snapshot_download(name, revision=folder.name, allow_patterns=shards)
+        return folder
+    except UserError:
+        raise
     except errors.HFValidationError:
         raise UserError(f"model {name!r} is neither a folder nor a Hugging Face name (owner/model)") from None
     except errors.GatedRepoError:
@@ -90,14 +94,11 @@ def _download(name: str, weights: bool) -> Path:
     except errors.RepositoryNotFoundError:
         raise UserError(f"model {name} is not a folder, and not on Hugging Face (if private, set HF_TOKEN)") from None
     except Exception as error:  # the hub raises its own, its HTTP library's and the disk's errors
+        if commit and isinstance(error, errors.RevisionNotFoundError):  # its history was squashed
+            return _download(name, weights, None)
         response = getattr(error.__cause__ or error, "response", None)
         if (status := getattr(response, "status_code", None)) in (401, 403, 404):
             problem = f"Hugging Face answers {status} for it; check the name, and HF_TOKEN if it is private"
             raise UserError(f"model {name} is not a folder, and {problem}") from None
         reason = " ".join(str(error.__cause__ or error).split())[:160]
         raise UserError(f"model {name} is not a folder, and downloading it failed: {reason}") from None
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{name} is not a model: it has no config.json")
-    if weights and not _has_weights(folder):
-        raise UserError(f"model {name} has no weights in safetensors format")
-    return folder

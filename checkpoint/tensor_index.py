@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,17 +12,23 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from twostroke.checkpoint.hub import read_json
+from twostroke.checkpoint.folder import file_names, unreadable, weight_files
 from twostroke.cluster.errors import UserError
 
 FINGERPRINT_VALUES = 1024  # from the first row of each tensor
 PRECISIONS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
+# What torch.compile, FSDP, activation checkpointing, DDP, PEFT and TRL add to a name when their wrapper is saved.
+WRAPPERS = re.compile(
+    r"^((_orig_mod|_fsdp_wrapped_module|module|base_model\.model|pretrained_model)\.)+"
+    r"|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
     path: Path
+    key: str  # its name in that file
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
     offset: int
@@ -29,11 +36,14 @@ class Stored:
 
 def list_tensors(folder: Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in _weight_files(folder):
-        for name, stored in _read_header(path).items():
-            if name in tensors:
-                raise UserError(f"the tensor {name} is in both {tensors[name].path} and {path.name}")
-            tensors[name] = stored
+    files, weight_map = weight_files(folder, file_names(folder))
+    for file in files:
+        for stored in _read_header(folder / file):
+            name = WRAPPERS.sub("", stored.key)
+            if name in tensors and (stored.key not in weight_map or stored.key != tensors[name].key):
+                raise UserError(f"the tensor {name} is in both {tensors[name].path} and {file}")
+            if name not in tensors or weight_map[stored.key] == file:
+                tensors[name] = stored
     if not tensors:
         raise UserError(f"{folder} has no weights in safetensors format")
     return tensors
@@ -56,30 +66,20 @@ def stored_precision(tensors: Iterable[Stored]) -> str:
     return max(counts, key=counts.__getitem__, default="")
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """Some folders hold the weights twice, as Mistral's do in consolidated.safetensors."""
-    index = folder / "model.safetensors.index.json"
-    weight_map = read_json(index).get("weight_map", {})
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{index}: weight_map must map tensors to files")
-    if weight_map:
-        return [folder / name for name in sorted(set(map(str, weight_map.values())))]
-    whole = sorted(folder.glob("model.safetensors"))
-    return whole or sorted(folder.glob("*.safetensors"))
-
-
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path) -> list[Stored]:
     try:
         with safe_open(path, "np"), path.open("rb") as file:  # the library validates it, but tells no offsets
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
+    except FileNotFoundError:
+        raise unreadable(path, "it is missing, though the model's index or config names it") from None
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+        raise unreadable(path, error) from None
     header.pop("__metadata__", None)
-    return {
-        name: Stored(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
-        for name, entry in header.items()
-    }
+    return [
+        Stored(path, key, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for key, entry in header.items()
+    ]
 
 
 def _sample(stored: Stored) -> np.ndarray:

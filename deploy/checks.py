@@ -33,6 +33,7 @@ def fetch_model(settings: Settings, *, weights: bool) -> None:
     Checkpoint.open(settings.model, weights=False).max_model_len(settings.max_model_len)
     if weights:
         # It brings numpy, which `twostroke --help` can do without.
-        from twostroke.engine.loader.model_config import read_model_config
+        from twostroke.engine.loader.model_config import read_architecture, read_model_config
 
+        read_architecture(Checkpoint.open(settings.model, weights=False))
         read_model_config(settings, Checkpoint.open(settings.model, weights=settings.load_format != "dummy"))

@@ -22,6 +22,7 @@ from twostroke.distill.storage import AnswerStore
 from twostroke.engine.engine import Engine
 from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.text.prompt_encoder import PromptEncoder
+from twostroke.text.tokenizer import eos_token_ids
 
 BLOCK_PROMPTS = 64
 LONGEST_PROMPT = 2048
@@ -48,7 +49,7 @@ class Answerer:
 
     def __init__(self, options: TrainOptions, checkpoint: Checkpoint, source: PromptSource, store: AnswerStore) -> None:
         self._options, self._source, self._store = options, source, store
-        self._encoder, self._stop_tokens = PromptEncoder(checkpoint), checkpoint.eos_token_ids
+        self._encoder, self._stop_tokens = PromptEncoder(checkpoint), eos_token_ids(checkpoint)
         length = min(LONGEST_PROMPT + options.max_tokens, checkpoint.context_length)
         self._longest_prompt = min(LONGEST_PROMPT, length - 2)
         machine = {name: getattr(options, name) for name in ("device", "kernels", "threads", "quantize")}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.hub import read_json
+from twostroke.checkpoint.folder import read_config
 from twostroke.cluster import files
 from twostroke.cluster.errors import UserError
 from twostroke.distill.answering import BLOCK_PROMPTS, Answerer
@@ -96,7 +96,7 @@ def _earlier_head(options: TrainOptions, identity: dict[str, str]) -> dict[str, 
         raise UserError("--start-from needs --kind mtp or eagle3: a dspark head does not store all that training uses")
     if not os.path.isfile(folder / "config.json"):
         raise UserError(f"--start-from {folder} is not a folder with a config.json")
-    config = read_json(folder / "config.json")
+    config = read_config(folder / "config.json")
     if not all(isinstance(config.get(key), dict) for key in ("target", "training")):
         raise UserError(f"--start-from {folder} is not a head that this command made")
     if config["target"].get("fingerprint") != identity["fingerprint"]:
@@ -173,7 +173,7 @@ def _check_out(out: Path) -> None:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"cannot write to --out {out}: {nearest} is not a writable folder")
     occupied = os.path.exists(out / "config.json") or (nearest == out.absolute() and any(out.glob("*.safetensors")))
-    if occupied and not {"target", "training"} <= read_json(out / "config.json").keys():
+    if occupied and not {"target", "training"} <= read_config(out / "config.json").keys():
         raise UserError(f"--out {out} holds a model that this command did not make: choose another folder")
 
 

@@ -11,6 +11,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe, llama
 from twostroke.engine.models.spec import AttentionSpec
+from twostroke.engine.models.transformer import table_names
 from twostroke.engine.models.weights import Weights
 
 
@@ -30,9 +31,9 @@ class Target:
         if not isinstance(model.layers[-1].attention, AttentionSpec):
             raise UserError("a head cannot be trained for a model with latent attention (MLA)")
         weights = Weights(checkpoint.folder)
-        embedding = output = weights.take("model.embed_tokens.weight", model.vocab, model.hidden).to(device)
-        if not model.tied:
-            output = weights.take("lm_head.weight", model.vocab, model.hidden).to(device)
+        names = table_names(weights, model.tied)
+        tables = {name: weights.take(name, model.vocab, model.hidden).to(device) for name in set(names)}
+        embedding, output = (tables[name] for name in names)
         return cls(checkpoint.config, embedding, output, llama.attention(config), len(model.layers), model.eps)
 
     def embed(self, tokens: Tensor) -> Tensor:

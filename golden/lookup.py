@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from twostroke.checkpoint.hub import read_json
+from twostroke.checkpoint.folder import read_config
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.golden.table import (
@@ -84,7 +84,7 @@ def draft_names(draft: str) -> list[str]:
     if draft in ("mtp", "lookup"):
         return [draft]
     folder = Path(draft).expanduser()
-    config = read_json(folder / "config.json") if folder.is_dir() else {}
+    config = read_config(folder / "config.json") if folder.is_dir() else {}
     described = f"{folder.name} {config.get('architectures')} {config.get('speculators_model_type')}".casefold()
     kind = next((kind for kind in ("eagle3", "dspark", "dflash") if kind in described), "mtp")
     return [draft_key(model_key(draft)), kind]

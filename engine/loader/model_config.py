@@ -5,7 +5,9 @@ from importlib import resources
 from pathlib import Path
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.hub import read_json, resolve
+from twostroke.checkpoint.folder import read_config
+from twostroke.checkpoint.hub import resolve
+from twostroke.checkpoint.quantization import read_fp8_block
 from twostroke.checkpoint.tensor_index import fingerprint, list_tensors
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
@@ -31,10 +33,17 @@ class ModelConfig:
         return mtp_prefixes(self.target)
 
 
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    """Needs no weights, so a model that is not supported is refused before they are downloaded."""
+    target = describe(Config(checkpoint.config, str(checkpoint.folder / "config.json")))
+    read_fp8_block(checkpoint.folder)
+    return target
+
+
 def read_model_config(settings: Settings, checkpoint: Checkpoint) -> ModelConfig:
     """Raises UserError for an architecture that is not supported, or a draft that does not fit it."""
     config = Config(checkpoint.config, str(checkpoint.folder / "config.json"))
-    target = describe(config)
+    target = read_architecture(checkpoint)
     identity = DUMMY if settings.load_format == "dummy" else fingerprint(checkpoint.folder)
     draft = _choose_draft(settings, checkpoint.folder, config, target, identity)
     for layer in set(target.layers):
@@ -57,7 +66,7 @@ def mtp_prefixes(target: Architecture) -> list[str]:
 def shipped_head(target: str) -> Path | None:
     heads = Path(str(resources.files("twostroke.engine"))) / "heads"
     configs = sorted(heads.glob("*/config.json"))
-    return next((path.parent for path in configs if read_json(path)["target"]["fingerprint"] == target), None)
+    return next((path.parent for path in configs if read_config(path)["target"]["fingerprint"] == target), None)
 
 
 def _choose_draft(
@@ -89,7 +98,7 @@ def _resolve_draft(settings: Settings) -> Path:
 
 
 def _read_draft(settings: Settings, folder: Path, config: Config, target: Architecture, identity: str) -> DraftSpec:
-    own = Config(read_json(folder / "config.json"), str(folder / "config.json"))
+    own = Config(read_config(folder / "config.json"), str(folder / "config.json"))
     made_for = own.section("target")
     if identity != DUMMY and made_for.get("fingerprint") not in (None, identity):
         raise UserError(
@@ -97,6 +106,7 @@ def _read_draft(settings: Settings, folder: Path, config: Config, target: Archit
             f"(weights {made_for.get('fingerprint')}), not for {settings.model} (weights {identity})"
         )
     draft = describe_draft(folder, own, target, config)
+    read_fp8_block(folder)
     if identity != DUMMY:
         list_tensors(folder)  # refuses missing and damaged files
     return draft

@@ -1,6 +1,7 @@
 """Builds the target model and the draft that the settings name."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.config import Checkpoint, rope_parameters
 from twostroke.checkpoint.fingerprint import text_fingerprint
 from twostroke.cluster.messages import Fingerprint
 from twostroke.cluster.pages import PAGE_TOKENS
@@ -20,7 +21,7 @@ from twostroke.engine.drafts.eagle3 import Eagle3
 from twostroke.engine.drafts.mtp import Mtp
 from twostroke.engine.drafts.spec import UNLIMITED, DraftSpec, DsparkSpec, Eagle3Spec, MtpSpec
 from twostroke.engine.kv_cache.storage import measure_pages
-from twostroke.engine.loader.model_config import DUMMY, read_model_config
+from twostroke.engine.loader.model_config import DUMMY, ModelConfig, read_model_config
 from twostroke.engine.models.base import Model
 from twostroke.engine.models.spec import Architecture
 from twostroke.engine.models.transformer import Transformer
@@ -29,6 +30,8 @@ from twostroke.engine.models.weights import DummyWeights, Weights, fingerprint
 from twostroke.engine.runner.plan import Identity, Limits
 from twostroke.engine.runner.runner import cached_layers, layout_for
 from twostroke.kernels.interface import Kernels
+
+log = logging.getLogger(__name__)
 
 KV_FORMAT = 1  # raise it when the same model and tokens come to give other bytes in a page
 TRAINING_ONLY = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
@@ -59,8 +62,10 @@ def load_model(
     weights = open_weights(checkpoint.folder)
     load = WeightLoader(kernels, weights, ranks, target.hidden, target.eps, positions, int8=settings.quantize == "int8")
     model = Transformer(load, target)
-    mtp_layers = [weights.names(prefix) for prefix in model_config.mtp_prefixes]
-    weights.refuse_leftovers(unused=(name for layer in mtp_layers for name in layer))
+    spare = _spare_tensors(weights, model_config)
+    weights.refuse_leftovers(unused=spare)
+    if ranks.first:
+        _warn_of_what_is_ignored(checkpoint, weights)
     precision = settings.quantize or _running_precision(kernels, weights.precisions()[1])
     sharding = f"/tp{ranks.size}" if ranks.size > 1 else ""
     required = text_fingerprint(checkpoint).required | _describe(target, "")
@@ -82,8 +87,9 @@ def load_model(
     weights = weights if native else open_weights(spec.folder)
     load = replace(load, weights=weights, hidden=spec.hidden, eps=spec.eps, int8=settings.draft_quantize == "int8")
     draft = _build_draft(load, spec, model)
-    weights.refuse_leftovers(unused=(name for layer in mtp_layers[1:] for name in layer) if native else TRAINING_ONLY)
-    stored, widened = weights.precisions(mtp_layers[0] if native else None)
+    own = weights.names(model_config.mtp_prefixes[0]) if native else None
+    weights.refuse_leftovers(unused=TRAINING_ONLY if own is None else spare - set(own))
+    stored, widened = weights.precisions(own)
     running = advisory["draft precision"] = settings.draft_quantize or _running_precision(kernels, widened)
     required["draft"] = f"{spec.kind} {model_config.fingerprint if dummy or native else fingerprint(spec.folder)}"
     required |= _describe(replace(spec, folder=Path()), "draft's ")
@@ -93,6 +99,25 @@ def load_model(
         "draft_running_precision": running,
     }
     return LoadedModel(model, draft, Identity(Fingerprint(required, advisory), details), spec.most_drafts)
+
+
+def _spare_tensors(weights: Weights, model_config: ModelConfig) -> set[str]:
+    """What the target's logits don't depend on: other heads, and MTP layers whether or not the config counts them."""
+    found = [name.removesuffix("eh_proj.weight") for name in weights.names("model.") if name.endswith("eh_proj.weight")]
+    layers = (weights.names(prefix) for prefix in (*model_config.mtp_prefixes, *found))
+    return set(weights.other_heads()).union(*layers)
+
+
+def _warn_of_what_is_ignored(checkpoint: Checkpoint, weights: Weights) -> None:
+    folder, config = checkpoint.folder, checkpoint.config
+    if heads := sorted({name.partition(".")[0] for name in weights.other_heads()}):
+        log.warning("%s: %s is no part of the language model, and is not loaded", folder, ", ".join(heads[:8]))
+    # Merging tools leave the adapter beside the merged weights, so whether it is still to be applied can't be told.
+    if (folder / "adapter_config.json").is_file():
+        log.warning("%s: its PEFT adapter is not applied, only the model's own weights are served", folder)
+    theta = rope_parameters(config | {"rope_scaling": None}, folder)["rope_theta"]
+    if theta and (rope_parameters(config, folder)["rope_theta"] or 10_000) != theta:
+        log.warning("%s: rope_scaling replaces rope_parameters, with its rope_theta of %s; merge them", folder, theta)
 
 
 def _describe(spec: Architecture | DraftSpec, owner: str) -> dict[str, str]:

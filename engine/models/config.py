@@ -68,12 +68,10 @@ class Config:
 def architecture(config: Config, layers: Iterable[LayerSpec], mtp_layers: int = 0) -> Architecture:
     if config.get("hidden_act") not in (None, "silu", "swish"):
         raise config.fault(f"the activation {values.shown(config.get('hidden_act'))} is not supported, only silu")
-    quantization = config.section("quantization_config")
-    if quantization.entries and quantization.get("quant_method") != "fp8":
-        method = values.shown(quantization.get("quant_method"))
-        raise config.fault(f"weights quantized by {method} are not supported, only fp8")
-    if len(quantization.indices("weight_block_size", low=1)) not in (0, 2):
-        raise quantization.fault("weight_block_size must hold two numbers")
+    if config.get("per_layer_config"):
+        raise config.fault("per_layer_config is not supported: the layers must share their settings")
+    if not config.switch("is_causal", True):
+        raise config.fault("is_causal is false, and only causal models are supported")
     return Architecture(
         hidden=config.whole("hidden_size"),
         vocab=config.whole("vocab_size"),

@@ -40,13 +40,20 @@ class MoE:
         self.routing = Routing(spec.sigmoid, bias, spec.groups, spec.top_groups, spec.normalise, spec.scale)
 
         kept = scaled(shard(spec.inner, load.ranks.rank, load.ranks.size), 1)
+        experts = f"{prefix}experts."
+        fused = f"{experts}gate_up_proj" in load.weights  # as transformers 5 holds them, and trainers save them
 
         def gate_up(index: int) -> Tensor:
-            names = (f"{prefix}experts.{index}.{name}_proj.weight" for name in ("gate", "up"))
-            return torch.cat([take(name, spec.inner, hidden)[kept] for name in names])
+            if fused:
+                pair = take(f"{experts}gate_up_proj", spec.count, 2 * spec.inner, hidden, expert=index).chunk(2)
+            else:
+                pair = tuple(take(f"{experts}{index}.{x}_proj.weight", spec.inner, hidden) for x in ("gate", "up"))
+            return torch.cat([half[kept] for half in pair])
 
         def down(index: int) -> Tensor:
-            return take(f"{prefix}experts.{index}.down_proj.weight", hidden, spec.inner)[:, kept].contiguous()
+            if fused:
+                return take(f"{experts}down_proj", spec.count, hidden, spec.inner, expert=index)[:, kept].contiguous()
+            return take(f"{experts}{index}.down_proj.weight", hidden, spec.inner)[:, kept].contiguous()
 
         self.gate_up = self.kernels.stack(map(gate_up, everyone), spec.count, gated=True, int8=load.int8)
         self.down = self.kernels.stack(map(down, everyone), spec.count, int8=load.int8)

@@ -2,24 +2,19 @@
 
 import math
 
-from twostroke.cluster.values import shown
+from twostroke.checkpoint.config import rope_parameters
+from twostroke.cluster.values import parse, shown
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.spec import Rope
 
 
-def rope_parameters(config: Config) -> Config:
-    """transformers 5 keeps them all in rope_parameters; earlier releases have rope_scaling and top-level keys."""
-    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    return section.with_defaults(
-        rope_type=section.get("type") or "default",
-        rope_theta=config.get("rope_theta"),
-        partial_rotary_factor=config.get("partial_rotary_factor"),
-        original_max_position_embeddings=config.get("max_position_embeddings"),
-    )
+def rope_section(config: Config) -> Config:
+    entries = rope_parameters(config.entries, config.source)
+    return Config(entries, f"{config.source}: the {str(entries['rope_type'])[:20]} rope")
 
 
 def read_rope(config: Config, head_size: int) -> Rope:
-    rope = rope_parameters(config)
+    rope = rope_section(config)
     size = int(head_size * rope.number("partial_rotary_factor", 1.0))
     if size % 2 or not 0 < size <= head_size:
         raise config.fault(f"cannot rotate {size} of a head's {head_size} dimensions")
@@ -33,15 +28,31 @@ def read_rope(config: Config, head_size: int) -> Rope:
         case "llama3":
             return Rope(size, _slowed(plain, _llama3_shares(plain, rope), rope.number("factor")))
         case "yarn":
-            stretch = config.whole("max_position_embeddings") / rope.whole("original_max_position_embeddings")
-            factor = rope.number("factor", stretch)
+            factor = _stretch(config, rope)
             return Rope(size, _slowed(plain, _yarn_shares(size, theta, rope), factor), _yarn_magnitude(factor, rope))
+        case "longrope":  # the context ends where its long factors would start
+            return _short_longrope(plain, _stretch(config, rope), rope)
         case other:
-            raise config.fault(f"rope scaling of type {shown(other)} is not supported, only linear, llama3 and yarn")
+            known = "linear, dynamic, llama3, yarn and longrope"
+            raise config.fault(f"rope scaling of type {shown(other)} is not supported, only {known}")
 
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _stretch(config: Config, rope: Config) -> float:
+    ratio = config.whole("max_position_embeddings") / rope.whole("original_max_position_embeddings")
+    return rope.number("factor", ratio)
+
+
+def _short_longrope(frequencies: list[float], stretch: float, rope: Config) -> Rope:
+    factors = [parse(float, each, f"{rope.source}: short_factor", 1e-30) for each in rope.sequence("short_factor")]
+    if len(factors) != len(frequencies):
+        raise rope.fault(f"short_factor must hold {len(frequencies)} numbers")
+    gain = math.sqrt(1 + math.log(max(stretch, 1), rope.whole("original_max_position_embeddings", low=2)))
+    slowed = tuple(frequency / factor for frequency, factor in zip(frequencies, factors, strict=True))
+    return Rope(2 * len(slowed), slowed, rope.number("attention_factor", gain))
 
 
 def _slowed(frequencies: list[float], shares: list[float], factor: float) -> tuple[float, ...]:

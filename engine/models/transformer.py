@@ -4,23 +4,31 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from twostroke.cluster.errors import UserError
 from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
 from twostroke.engine.models.layers import DecoderLayer, OutputLayer
 from twostroke.engine.models.spec import Architecture
 from twostroke.engine.models.weight_loader import WeightLoader
+from twostroke.engine.models.weights import Weights
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
+def table_names(weights: Weights, tied: bool) -> tuple[str, str]:
+    """The names of the embedding and the output layer. A tied pair is under either, or both, which may differ."""
+    if not tied and EMBEDDING in weights and OUTPUT not in weights:
+        raise UserError(f"{weights.folder} lacks the tensor {OUTPUT}, and its config doesn't set tie_word_embeddings")
+    output = EMBEDDING if tied and OUTPUT not in weights else OUTPUT
+    return output if tied and EMBEDDING not in weights else EMBEDDING, output
+
+
 class Transformer:
     def __init__(self, load: WeightLoader, spec: Architecture) -> None:
         self.kernels, self._weights = load.kernels, load.weights
         self.hidden_size, self.vocab_size = spec.hidden, spec.vocab
-        # A tied pair is stored under either name, or both.
-        self._output_name = EMBEDDING if spec.tied and OUTPUT not in load.weights else OUTPUT
-        embedding_name = self._output_name if spec.tied and EMBEDDING not in load.weights else EMBEDDING
+        embedding_name, self._output_name = table_names(load.weights, spec.tied)
         self.embedding = load.weights.take(embedding_name, spec.vocab, spec.hidden).to(load.kernels.device)
         self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
         self.norm = load.norm("model.norm")

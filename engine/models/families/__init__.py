@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from twostroke.checkpoint.defaults import family_of
 from twostroke.cluster.values import shown
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import deepseek_v3, glm4_moe, llama, mistral, qwen2, qwen3, qwen3_moe
@@ -20,8 +21,10 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 
 def describe(config: Config) -> Architecture:
     model_type, classes = str(config.get("model_type")), [str(name) for name in config.sequence("architectures")]
-    # The same model_type also covers classifiers, bare encoders and drafts.
-    if model_type not in FAMILIES or (classes and not classes[0].endswith("ForCausalLM")):
+    family = family_of(model_type)
+    # The same model_type also covers classifiers and drafts. A bare model has an output layer if that is tied.
+    bare = f"{family.replace('_', '')}model"
+    if family not in FAMILIES or (classes and not classes[0].endswith("ForCausalLM") and classes[0].lower() != bare):
         named = f"{shown(classes[0])} (model_type {shown(model_type)})" if classes else shown(model_type)
         raise config.fault(f"the architecture {named} is not supported, only causal models of {', '.join(FAMILIES)}")
-    return FAMILIES[model_type](config)
+    return FAMILIES[family](config)

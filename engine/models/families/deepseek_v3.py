@@ -2,13 +2,13 @@
 
 from twostroke.engine.models.config import Config, architecture
 from twostroke.engine.models.families import llama
-from twostroke.engine.models.rope import read_rope, rope_parameters, yarn_gain
+from twostroke.engine.models.rope import read_rope, rope_section, yarn_gain
 from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MLASpec, MoESpec
 
 
 def attention(config: Config) -> MLASpec:
     plain, rotated = config.whole("qk_nope_head_dim"), config.whole("qk_rope_head_dim")
-    scale, scaling = (plain + rotated) ** -0.5, rope_parameters(config)
+    scale, scaling = (plain + rotated) ** -0.5, rope_section(config)
     if scaling.get("rope_type") != "default" and scaling.get("mscale_all_dim"):
         scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
     return MLASpec(
@@ -28,7 +28,8 @@ def experts(config: Config) -> MoESpec:
     for key, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         if config.get(key) not in (None, supported):
             raise config.fault(f"{key} must be {supported}")
-    count, inner = config.whole("n_routed_experts"), config.whole("moe_intermediate_size")
+    count = config.whole("n_routed_experts", config.get("num_local_experts"))
+    inner = config.whole("moe_intermediate_size")
     groups = config.whole("n_group", 1)
     if count % groups or (groups > 1 and count < 2 * groups):
         raise config.fault(f"{count} experts cannot form {groups} equal groups of two or more")

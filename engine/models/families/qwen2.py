@@ -14,7 +14,7 @@ def sliding_window(config: Config) -> int:
 
 def windows(config: Config, size: int, first_sliding: int) -> list[int]:
     """Each layer's window, or 0. Where there is a list of layer_types, it decides."""
-    types = config.sequence("layer_types")
+    types = ["full_attention" if kind == "attention" else kind for kind in config.sequence("layer_types")]
     if not types:
         return [size if index >= first_sliding else 0 for index in range(config.depth)]
     if len(types) < config.depth or any(kind not in ("full_attention", "sliding_attention") for kind in types):
