@@ -21,6 +21,13 @@ def make_kernels(dtype, reproducible=False):
     return GpuKernels(Cuda() if ON_GPU else Interpreter(), dtype, reproducible)
 
 
+def assert_rows_close(actual, expected, dtype):
+    """For attention, whose outputs shrink as keys are added: the tolerance is a share of each row's own spread."""
+    spread = expected.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(actual.float().cpu() / spread, expected / spread, rtol=tolerance, atol=tolerance)
+
+
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
@@ -57,6 +64,10 @@ class Pair:
             frame = actual._base.clone()
             frame.as_strided(actual.shape, actual.stride(), actual.storage_offset()).fill_(UNTOUCHED)
             assert (frame == UNTOUCHED).all(), "the kernel wrote outside its output"
+
+    def check_attention(self, actual, expected):
+        self.check(actual, expected)
+        assert_rows_close(actual, expected, self.dtype)
 
     def cache_from(self, cache):
         """The reference's KV in the layout of the gpu kernels."""

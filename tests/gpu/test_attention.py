@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu.pairs import ON_GPU, Pair, ints, make_kernels, ragged, rope_table
+from tests.gpu.pairs import ON_GPU, Pair, assert_rows_close, ints, make_kernels, ragged, rope_table
 from twostroke.kernels.gpu import attention
 from twostroke.kernels.interface import Heads, MLAHeads, Norm
 
@@ -42,7 +42,7 @@ def attention_case(pair, heads, runs, **padding):
     actual[real:] = 0
     cache[0] = torch.nan  # no row has this page
     pair.gpu.attention(pair.framed(qkv), pair.move(rows), pair.move(heads), pair.cache_from(cache), actual)
-    pair.check(actual, expected)
+    pair.check_attention(actual, expected)
 
 
 CASES = {
@@ -62,6 +62,37 @@ CASES = {
 def test_attention(pair, name):
     heads, runs, padding = CASES[name]
     attention_case(pair, heads, runs, **padding)
+
+
+def test_a_kernel_that_drops_the_last_page_is_caught(pair, monkeypatch):
+    def without_last_page(qkv, rows, *rest):
+        whole(qkv, replace(rows, horizons=rows.horizons // 16 * 16 - 1), *rest)
+
+    whole = pair.gpu.attention
+    monkeypatch.setattr(pair.gpu, "attention", without_last_page)
+    with pytest.raises(AssertionError, match="not close"):
+        attention_case(pair, make_heads(4, 1, 16), [(1500, 1)])
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("last_page", [1, 16])
+def test_the_bfloat16_tolerance_lies_between_rounding_and_a_dropped_page(size, last_page):
+    """The interpreter has no bfloat16, so this rounds where the kernel does: inputs, softmax shares and outputs."""
+
+    def attend(count, rounded):
+        scores = queries @ keys[:, :count].mT * size**-0.5
+        shares = (scores - scores.amax(2, keepdim=True)).exp()
+        return rounded(rounded(shares) @ values[:, :count] / shares.sum(2, keepdim=True)).view(1, -1)
+
+    def to_bfloat16(tensor):
+        return tensor.bfloat16().float()
+
+    count = 2000 + last_page
+    queries, keys, values = (to_bfloat16(torch.randn(8, rows, size)) for rows in (4, count, count))
+    expected = attend(count, torch.clone)
+    assert_rows_close(attend(count, to_bfloat16), expected, torch.bfloat16)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_rows_close(attend(2000, to_bfloat16), expected, torch.bfloat16)
 
 
 def test_a_prompt_chunk_with_its_keys_split(one_pair):
@@ -123,4 +154,4 @@ def test_mla_write_and_attention(pair, queries, rank, rotated, runs):
     pair.check(actual_cache, cache)
     pair.gpu.mla_attention(pair.framed(absorbed), actual_rotary, *moved, actual)
     pair.reference.mla_attention(absorbed, rotary, rows, heads, cache, expected)
-    pair.check(actual, expected)
+    pair.check_attention(actual, expected)

@@ -85,7 +85,7 @@ def test_pages_past_2_to_the_31(half, runs):
     half.gpu.attention(actual_qkv, far_rows, half.move(heads), far, actual)
     half.reference.rope_write(qkv, rows, heads, cache)
     half.reference.attention(qkv, rows, heads, cache, expected)
-    half.check(actual, expected)
+    half.check_attention(actual, expected)
 
     half.gpu.unpack_pages(half.gpu.pack_pages([far], [shift + 1]), [far], [shift + 2])
     assert far[shift + 1].any() and torch.equal(far[shift + 1], far[shift + 2])
@@ -101,7 +101,7 @@ def test_latent_pages_past_2_to_the_31(half):
     half.gpu.mla_attention(half.framed(absorbed), actual_rotary, far_rows, half.move(heads), far, actual)
     half.reference.mla_write(kv, rotary, rows, heads, cache)
     half.reference.mla_attention(absorbed, rotary, rows, heads, cache, expected)
-    half.check(actual, expected)
+    half.check_attention(actual, expected)
 
 
 def test_rows_past_2_to_the_31(half):

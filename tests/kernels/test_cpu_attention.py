@@ -10,7 +10,7 @@ from twostroke.kernels.interface import Heads, MLAHeads, Norm
 from twostroke.kernels.reference import ReferenceKernels
 
 WIDTH = 1120
-KV_TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.int8: 6e-2}
+KV_TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.int8: 3e-2}  # on outputs of about 0.4
 
 
 def make_heads(queries, kv, size, rotated=None, normed=False, **rest):

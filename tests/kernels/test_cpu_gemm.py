@@ -44,6 +44,9 @@ def test_gemm_matches_float64(precision, rows, outputs, inputs, fused):
 
     torch.testing.assert_close(out[:, :outputs].double(), expected, atol=tolerance, rtol=tolerance)
     assert torch.equal(out[:, outputs:], before[:, outputs:])
+    if inputs > 1:  # one lost input of 4100 hides within the tolerance of single outputs, but not of their mean square
+        rounding = 0.012 if int8 else 0.004 if bf16_dot else 2e-6
+        assert (out[:, :outputs] - expected).norm() / expected.norm() < rounding
 
 
 @pytest.mark.parametrize("extreme", [False, True])

@@ -99,12 +99,15 @@ def test_block_scaled_fp8(family, tmp_path):
     assert_close(logits_of(runner, TOKENS), oracle_logits(load_oracle(plain), TOKENS), **EXACT)
 
 
-@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"kv_dtype": "int8"}, {"kv_dtype": "float16"}])
-def test_lower_precisions_of_experts_and_latents_stay_close_and_invariant(family, settings):
+@pytest.mark.parametrize(
+    ("settings", "bound"),
+    [({"quantize": "int8"}, 0.05), ({"kv_dtype": "int8"}, 0.012), ({"kv_dtype": "float16"}, 5e-4)],
+)
+def test_lower_precisions_of_experts_and_latents_stay_close_and_invariant(family, settings, bound):
     folder, oracle = family("deepseek_v3")
     runner = open_runner(folder, **settings)
     logits = logits_of(runner, TOKENS)
-    assert 1e-5 < (logits - oracle_logits(oracle, TOKENS)).abs().median() < 0.05
+    assert 1e-5 < (logits - oracle_logits(oracle, TOKENS)).abs().median() < bound
     assert torch.equal(logits_of(runner, TOKENS, [1, 30, 2, 37], company=True), logits)
 
 

@@ -22,13 +22,20 @@ from twostroke.checkpoint.hub import resolve
 from twostroke.checkpoint.tensor_index import fingerprint
 from twostroke.engine.loader.model_config import shipped_head
 from twostroke.engine.runner.plan import Plan, PlanEntry
+from twostroke.kernels.cpu.processor import FAST_BF16_DOT
 
 pytestmark = pytest.mark.real_model
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string."]
 UNROUNDED = {"activations": "float32", "kv_dtype": "float32"}
-NEAR_TIE = 0.25  # logits; by default KV is float16, and some processors round a product's inputs to bfloat16
+# The largest error of a logit, and the gap of a near-tie, by the type of a GEMM's inputs and that of the KV.
+BOUNDS = {
+    ("float32", "float32"): (1e-3, 1e-3),
+    ("float32", "float16"): (0.08, 0.03),
+    ("bfloat16", "float16"): (1, 0.25),
+}
+DEFAULTS = "bfloat16" if FAST_BF16_DOT else "float32", "float16"
 
 
 def prompts(folder):
@@ -43,9 +50,9 @@ def small():
     return folder, load_oracle(folder), prompts(folder)
 
 
-@pytest.mark.parametrize(("settings", "tolerance", "near_tie"), [(UNROUNDED, 1e-3, 1e-3), ({}, 1.0, NEAR_TIE)])
-def test_logits_and_greedy_tokens(small, settings, tolerance, near_tie):
-    folder, oracle, chats = small
+@pytest.mark.parametrize(("settings", "precisions"), [(UNROUNDED, ("float32", "float32")), ({}, DEFAULTS)])
+def test_logits_and_greedy_tokens(small, settings, precisions):
+    (folder, oracle, chats), (tolerance, near_tie) = small, BOUNDS[precisions]
     runner = open_runner(folder, **settings)
     for prompt in chats:
         output = generate(runner, prompt, 48)
@@ -79,4 +86,6 @@ def test_the_larger_model_through_the_whole_cluster():
         for prompt in chats:
             body = {"prompt": prompt, "max_tokens": 32, "temperature": 0, "return_token_ids": True}
             output = cluster.post("/v1/completions", body)["choices"][0]["token_ids"]
-            assert len(output) > 16 and assert_greedy_but_for_near_ties(oracle, prompt, output, NEAR_TIE) <= 2
+            assert (
+                len(output) > 16 and assert_greedy_but_for_near_ties(oracle, prompt, output, BOUNDS[DEFAULTS][1]) <= 2
+            )
