@@ -8,6 +8,7 @@ FOLDERS := bench checkpoint cli cluster decode deploy detokenizer distill engine
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
+TRL := build/trl/trl-1.20.0.dist-info
 
 .PHONY: help install serve test lint format chaos fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
 
@@ -20,7 +21,7 @@ serve: $(VENV)/.installed ## Serve MODEL, with the flags in ARGS
 	@exec $(BIN)/twostroke serve $(MODEL) $(ARGS)
 
 # The tests start hundreds of processes, which would each compile our source again if no bytecode were kept.
-test: $(VENV)/.installed-test ## Run the tests on two workers; ARGS go to pytest, such as -n 0 or -n 8
+test: $(VENV)/.installed-test $(TRL) ## Run the tests on two workers; ARGS go to pytest, such as -n 0 or -n 8
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test tree ## Run ruff, mypy and import-linter
@@ -90,3 +91,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-test: $(VENV)/.installed
 	$(BIN)/python -m pip install --editable '.[test]'
 	@touch $@
+
+# The tests read the chat templates that trl ships. They never import it, so its dependencies stay out.
+$(TRL): | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --no-compile --target $(@D) $(subst -,==,$(basename $(@F)))

@@ -86,7 +86,7 @@ def test_template_functions_are_those_of_transformers(byte_level, tmp_path):
     template = """
         {% set seen = namespace(count=0) %}
         {% for message in messages %}
-            {% if loop.index > 1 %}{% break %}{% endif %}
+            {% if loop.index > 2 %}{% break %}{% endif %}
             {% generation %}{{ message | tojson(indent=2) }}{% endgeneration %}
             {% set seen.count = seen.count + 1 %}
         {% endfor %}
@@ -144,14 +144,10 @@ def test_a_template_without_tools_still_shows_them(byte_level):
     assert "user\n<tool_response>\n7\n</tool_response>" in prompt
 
 
-def test_each_template_gets_calls_in_the_form_that_it_takes(byte_level, tmp_path):
-    each_call = "{% for message in messages %}{% for call in message.tool_calls %}BODY{% endfor %}{% endfor %}"
-    deepseek = served(byte_level, each_call.replace("BODY", "{{ '=' + call.function.arguments }}"), tmp_path)
-    assert deepseek.decode(chat(deepseek, dialogue('{"n":7}')).prompt) == '={"n":7}'
-    mistral = served(byte_level, each_call.replace("BODY", "[TOOL_CALLS]{{ call.id | length }}"), tmp_path)
-    request = chat(mistral, dialogue("{}"), tools=TOOLS)
-    assert mistral.decode(request.prompt) == "[TOOL_CALLS]9"
-    assert not request.options.skip_special_tokens
+def test_marks_of_calls_that_are_special_tokens_are_kept_in_the_reply(byte_level):
+    model = served(byte_level, tool_call_parser="mistral")
+    assert not chat(model, tools=TOOLS).options.skip_special_tokens
+    assert chat(model).options.skip_special_tokens
 
 
 def test_double_bos(sentencepiece):
@@ -175,10 +171,10 @@ def test_model_defaults(byte_level, tmp_path):
         served(folder)
 
 
-def test_only_a_defaulted_length_shrinks_to_the_pool(byte_level):
+def test_a_length_shrinks_to_the_pool(byte_level):
     model = served(byte_level)
     assert completion(model, 10, prompt=[5] * 4).params.max_tokens == 6
-    assert completion(model, 10, prompt=[5] * 4, max_tokens=50).params.max_tokens == 50
+    assert completion(model, 10, prompt=[5] * 4, max_tokens=50).params.max_tokens == 6
 
 
 def test_a_defaulted_length_shrinks_to_the_logprobs_that_a_response_holds(byte_level):

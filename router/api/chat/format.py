@@ -1,32 +1,30 @@
 """A model's way to write a conversation: from messages and tools to the prompt's text."""
 
-import hashlib
 import json
-import re
+import logging
+import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
 
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.files import read_text
+from twostroke.router.api import limits
+from twostroke.router.api.chat.forms import arguments_object
+from twostroke.router.api.chat.probe import ProbedTemplate, chosen_reasoning_tags, chosen_tool_format
 from twostroke.router.api.chat.protocol import ChatMessage, TemplateOptions
 from twostroke.router.api.chat.reply_parser import ReasoningTags
-from twostroke.router.api.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from twostroke.router.api.chat.tools import AnyToolCall
-from twostroke.router.api.errors import ApiError, invalid
+from twostroke.router.api.errors import invalid
 from twostroke.router.api.served_model import ServedModel
-from twostroke.text.chat_template import ChatTemplate
+from twostroke.text.chat_template import REASONING_FIELDS, ChatTemplate, Conversation, Turn, mark, shown_marks
 
-_THINK = ReasoningTags("<think>", "</think>")
-_REASONING_FORMATS = {
-    **dict.fromkeys(("think", "deepseek_r1", "deepseek_v3", "glm45", "qwen3"), _THINK),
-    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
-}
+logger = logging.getLogger(__name__)
+
 _RESERVED_VARIABLES = ("messages", "tools", "chat_template")
-_OPEN_END = "\ue000continue\ue000"  # marks where the final message ends, to cut off what the template adds
 _MAX_TEMPLATE_BYTES = 2**20
-
-Turn = dict[str, Any]  # a message as a template reads it
 
 
 class ChatFormat:
@@ -39,108 +37,145 @@ class ChatFormat:
             origin = settings.chat_template
             sources = {"default": read_text(origin, _MAX_TEMPLATE_BYTES)}
         self._templates = {
-            name: ChatTemplate(source, model.special_tokens, origin)
-            for name, source in sources.items()
-            if name in ("default", "tool_use")
+            name: ProbedTemplate(ChatTemplate(sources[name], model.special_tokens, origin), name == "tool_use")
+            for name in ("tool_use", "default")
+            if name in sources
         }
-        if settings.chat_template is not None and "messages" not in self._templates["default"].variables:
-            raise UserError(f"{origin} is not a chat template: it never reads `messages`")
-        all_sources = "".join(template.source for template in self._templates.values())
-        self.tool_format = _tool_format(settings.tool_call_parser.lower(), all_sources)
-        self.reasoning = _reasoning_tags(settings.reasoning_parser.lower(), all_sources)
+        if settings.chat_template is not None and self._templates["default"].ignores_messages:
+            raise UserError(f"{origin} is not a chat template: it leaves out the text of `messages`")
+        probed = list(self._templates.values())
+        self.tool_format = chosen_tool_format(settings.tool_call_parser.lower(), probed)
+        self.reasoning = chosen_reasoning_tags(settings.reasoning_parser.lower(), probed)
+        self._forms = {name: each.forms(self.tool_format, self.reasoning) for name, each in self._templates.items()}
+        if settings.tool_call_parser.lower() == "auto" and any(t.writes_calls and not t.tool_format for t in probed):
+            logger.warning("No parser reads tool calls as %s writes them, so they may come back as content", origin)
 
     def render(self, messages: list[ChatMessage], options: TemplateOptions) -> str:
-        template = (self._templates.get("tool_use") if options.tools else None) or self._templates.get("default")
-        if template is None:
+        """The prompt of the conversation as it was sent, or else of its first form in which nothing is lost."""
+        name = "tool_use" if options.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise invalid("messages", "the model has no chat template; use /v1/completions, or set --chat-template")
-        variables = _variables(options)
-        try:
+        probed, forms = self._templates[name], self._forms[name]
+        conversation = Conversation(
+            [_turn(message, index, probed) for index, message in enumerate(messages)],
+            [tool.definition() for tool in options.tools or ()],
+            _variables(options, probed.knows_no_effort),
+            continued=bool(options.continue_final_message),
+        )
+        marks = _Marks(conversation, forms[0].reasoning_tags)
+        seconds = limits.TEMPLATE_SECONDS + limits.TEMPLATE_SECONDS_A_TEXT * len(marks.places)
+        seconds = min(seconds, limits.TEMPLATE_SECONDS_IN_ALL)
+        deadline = time.thread_time() + seconds
+        for prompt_of in (probed.template.prompt, *(partial(form.prompt, probed.template) for form in forms)):
             try:
-                prompt = template.render(variables | self._dialogue(template, messages, options, parse_arguments=True))
-            except TypeError:  # DeepSeek's templates take a call's arguments as a string, all others as an object
-                prompt = template.render(variables | self._dialogue(template, messages, options, parse_arguments=False))
-        except ApiError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way on input that it didn't expect
-            raise invalid("messages", f"the model's chat template refused them: {error}") from None
-        if not options.continue_final_message:
-            return prompt
-        if _OPEN_END not in prompt:
-            raise invalid("continue_final_message", "the chat template leaves out the final message")
-        return prompt[: prompt.rindex(_OPEN_END)]
+                lost = marks.first_lost(prompt_of(marks.conversation, deadline))
+                if lost is None:
+                    return prompt_of(conversation, deadline)
+                refusal = invalid(lost, "the model's chat template leaves this out")
+            except TimeoutError:
+                problem = f"the model's chat template takes over {seconds:.1f} s for them; send fewer messages or parts"
+                raise invalid("messages", problem) from None
+            except (
+                Exception
+            ) as error:  # a template is a program, and can fail in any way on input that it didn't expect
+                refusal = invalid("messages", f"the model's chat template refused them: {error}")
+        raise refusal
 
     def tokenize(self, messages: list[ChatMessage], options: TemplateOptions, add_special_tokens: bool) -> list[int]:
         """The prompt's tokens, even if they are more than the context holds."""
         prompt = self.render(messages, options)
         return self.model.encode(prompt, "messages", add_special_tokens, self.model.max_tokenize_len)
 
-    def _dialogue(
-        self, template: ChatTemplate, messages: list[ChatMessage], options: TemplateOptions, parse_arguments: bool
-    ) -> dict[str, Any]:
-        turns = [self._turn(message, index, parse_arguments) for index, message in enumerate(messages)]
-        if options.continue_final_message:
-            turns[-1]["content"] += _OPEN_END
-        if "tool_calls" not in template.source:
-            turns = [self._as_plain_text(turn) for turn in turns]
-        elif re.search(r"content\W{0,2} is none", template.source):  # how this template recognises a call
-            turns = [turn | {"content": turn["content"] or None} if "tool_calls" in turn else turn for turn in turns]
-        tools = [tool.definition() for tool in options.tools or ()]
-        if tools and "tools" not in template.variables:
-            self._describe_tools(turns, tools)
-        return {"messages": turns, "tools": tools or None}
 
-    def _turn(self, message: ChatMessage, index: int, parse_arguments: bool) -> Turn:
-        content = message.content
-        if content is None and message.role != "assistant":
-            raise invalid(f"messages[{index}].content", "Field required", "missing_parameter")
-        if isinstance(content, list):
-            content = "\n".join(part.text or part.refusal or "" for part in content)
-        turn: Turn = {"role": "system" if message.role == "developer" else message.role, "content": content or ""}
-        if message.name is not None:
-            turn["name"] = message.name
-        if reasoning := message.reasoning_content or message.reasoning:
-            turn |= {"reasoning_content": reasoning, "reasoning": reasoning, "thinking": reasoning}
-        if message.tool_call_id is not None:
-            turn["tool_call_id"] = self._call_id(message.tool_call_id)
-        if message.tool_calls:
-            turn["tool_calls"] = [self._call(call, parse_arguments) for call in message.tool_calls]
+class _Marks:
+    """A conversation of the same shape, with a mark for each text that its prompt must hold.
+
+    That is all of them, but for the reasoning of earlier answers, which most models are trained not to see again.
+    """
+
+    def __init__(self, conversation: Conversation, tags: ReasoningTags | None) -> None:
+        self._tags = tags
+        self.places: dict[str, str] = {}  # where in the request each mark's text is
+        start = conversation.answer_start
+        turns = [self._turn(turn, f"messages[{at}]", at >= start) for at, turn in enumerate(conversation.turns)]
+        tools = [self._tool(tool, f"tools[{at}]") for at, tool in enumerate(conversation.tools)]
+        self.conversation = replace(conversation, turns=turns, tools=tools)
+
+    def first_lost(self, prompt: str) -> str | None:
+        shown = shown_marks(prompt)
+        return next((place for each, place in self.places.items() if each not in shown), None)
+
+    def _mark(self, text: str, place: str, needed: bool = True) -> str:
+        if not text or text.isspace():
+            return text
+        if not needed:
+            return "thought"
+        new = mark(len(self.places))
+        self.places[new] = place
+        return new
+
+    def _turn(self, given: Turn, place: str, current: bool) -> Turn:
+        turn = dict(given)
+        marked = partial(self._answer, current=current) if turn["role"] == "assistant" else self._mark
+        if isinstance(turn.get("content"), list):
+            turn["content"] = [part | {"text": marked(part["text"], place)} for part in turn["content"]]
+        elif "content" in turn:
+            turn["content"] = marked(turn["content"], place)
+        if "reasoning" in turn:
+            turn |= dict.fromkeys(REASONING_FIELDS, self._mark(turn["reasoning"], place, needed=current))
+        if "tool_calls" in turn:
+            turn["tool_calls"] = [self._call(call, place) for call in turn["tool_calls"]]
         return turn
 
-    def _call(self, call: AnyToolCall, parse_arguments: bool) -> dict[str, Any]:
-        arguments = call.function.arguments or {}
-        if parse_arguments:
-            arguments = parse_tool_arguments(arguments)
-        elif not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        function = {"name": call.function.name, "arguments": arguments}
-        return {"id": self._call_id(call.id or ""), "type": "function", "function": function}
+    def _answer(self, text: str, place: str, current: bool) -> str:
+        """The reasoning tags stay, since templates cut an answer at them."""
+        if self._tags is None or self._tags.closing not in text:
+            return self._mark(text, place)
+        first, *rest = text.split(self._tags.closing, 2)
+        opening = self._tags.opening if first.lstrip().startswith(self._tags.opening) else ""
+        first = opening + self._mark(first, place, needed=current or not opening)
+        return self._tags.closing.join([first, *(self._mark(piece, place) for piece in rest)])
 
-    def _call_id(self, given: str) -> str:
-        """Mistral's templates refuse any id but nine letters or digits."""
-        if self.tool_format is None or self.tool_format.name != "mistral" or (len(given) == 9 and given.isalnum()):
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
+    def _call(self, call: dict[str, Any], place: str) -> dict[str, Any]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if arguments not in ({}, "{}"):
+            marked = {"argument": self._mark("value", place)}
+            arguments = json.dumps(marked) if isinstance(arguments, str) else marked
+        return call | {"function": {"name": self._mark(name, place), "arguments": arguments}}
 
-    def _as_plain_text(self, turn: Turn) -> Turn:
-        """Spell out calls and their results, for a template that knows neither."""
-        if turn["role"] == "tool":
-            return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-        if "tool_calls" not in turn:
-            return turn
-        write = (self.tool_format or TOOL_FORMATS[-1]).write
-        functions = [call["function"] for call in turn["tool_calls"]]
-        calls = [write(function["name"], parse_tool_arguments(function["arguments"])) for function in functions]
-        return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *calls]))}
+    def _tool(self, tool: dict[str, Any], place: str) -> dict[str, Any]:
+        function = tool["function"]
+        marked = {key: self._mark(function[key], place) for key in ("name", "description") if key in function}
+        return tool | {"function": function | marked}
 
-    def _describe_tools(self, turns: list[Turn], tools: list[dict[str, Any]]) -> None:
-        """List the tools in the system message, for a template that would leave them out."""
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = (self.tool_format or TOOL_FORMATS[-1]).write("tool_name", {"argument_name": "value"})
-        text = f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"
-        if turns[0]["role"] == "system":
-            turns[0]["content"] += "\n\n" + text
-        else:
-            turns.insert(0, {"role": "system", "content": text})
+
+def _turn(message: ChatMessage, index: int, probed: ProbedTemplate) -> Turn:
+    """A message as transformers would hand it to the template."""
+    turn: Turn = {"role": "system" if message.role == "developer" and not probed.knows_developer else message.role}
+    if message.content is None and message.role != "assistant":
+        raise invalid(f"messages[{index}].content", "Field required", "missing_parameter")
+    if isinstance(message.content, list) and message.content:
+        turn["content"] = [{"type": "text", "text": part.text or part.refusal or ""} for part in message.content]
+    elif message.content is not None or not message.tool_calls:
+        turn["content"] = message.content or ""
+    if message.name is not None:
+        turn["name"] = message.name
+    if reasoning := message.reasoning_content or message.reasoning:
+        turn |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    if message.tool_call_id is not None:
+        turn["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        turn["tool_calls"] = [_call(call, probed.arguments_as_text) for call in message.tool_calls]
+    return turn
+
+
+def _call(call: AnyToolCall, arguments_as_text: bool) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if not arguments_as_text:
+        arguments = arguments_object(arguments)
+    elif not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
 def parse_tool_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -160,7 +195,7 @@ def requested_thinking(options: TemplateOptions) -> bool | None:
     return None if options.reasoning_effort is None else options.reasoning_effort != "none"
 
 
-def _variables(options: TemplateOptions) -> dict[str, Any]:
+def _variables(options: TemplateOptions, knows_no_effort: bool) -> dict[str, Any]:
     given = {name: value for name, value in (options.chat_template_kwargs or {}).items() if value is not None}
     for name in _RESERVED_VARIABLES:
         if name in given:
@@ -171,25 +206,6 @@ def _variables(options: TemplateOptions) -> dict[str, Any]:
     variables: dict[str, Any] = {"add_generation_prompt": starts_answer}
     if (thinking := requested_thinking(options)) is not None:
         variables |= {"enable_thinking": thinking, "thinking": thinking}
-    if options.reasoning_effort not in (None, "none"):
+    if options.reasoning_effort is not None and (options.reasoning_effort != "none" or knows_no_effort):
         variables["reasoning_effort"] = options.reasoning_effort
     return variables | given
-
-
-def _tool_format(name: str, template: str) -> ToolFormat | None:
-    for candidate in TOOL_FORMATS:
-        if name == candidate.name or (name == "auto" and all(sign in template for sign in candidate.signs)):
-            return candidate
-    if name != "none":
-        names = ", ".join(sorted(candidate.name for candidate in TOOL_FORMATS))
-        raise UserError(f"--tool-call-parser must be one of auto, none, {names}; not {name[:80]!r}")
-    return None
-
-
-def _reasoning_tags(name: str, template: str) -> ReasoningTags | None:
-    if name == "auto":
-        return next((tags for tags in _REASONING_FORMATS.values() if any(tag in template for tag in tags)), None)
-    if name != "none" and name not in _REASONING_FORMATS:
-        names = ", ".join(sorted(_REASONING_FORMATS))
-        raise UserError(f"--reasoning-parser must be one of auto, none, {names}; not {name[:80]!r}")
-    return _REASONING_FORMATS.get(name)
