@@ -10,10 +10,10 @@ GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 TRL := build/trl/trl-1.20.0.dist-info
 
-.PHONY: help install serve test lint format chaos fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
+.PHONY: help install serve test lint format chaos noisy-neighbours fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
 install: $(VENV)/.installed ## Create the environment and install twostroke into it
 
@@ -35,6 +35,9 @@ format: $(VENV)/.installed-test ## Format the code
 
 chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
 	$(BIN)/python -m tests.e2e.chaos --faults 100 $(ARGS)
+
+noisy-neighbours: $(VENV)/.installed-test ## Measure a plain stream beside heavy clients; ARGS names cases
+	$(BIN)/python -m tests.e2e.noisy_neighbours $(ARGS)
 
 fuzz-api: $(VENV)/.installed-test ## Fuzz the HTTP API from its OpenAPI description, at length
 	$(BIN)/python -m pytest -q -s -m long tests/router/test_openapi.py $(ARGS)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import zmq
 
 from twostroke.cluster import messages as m
-from twostroke.cluster.network import Network, Socket, send
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import Socket, send
 
 
 @dataclass(slots=True)

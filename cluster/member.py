@@ -34,8 +34,9 @@ from twostroke.cluster.messages import (
     Role,
     Stats,
 )
-from twostroke.cluster.network import Network, Socket, send
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import Socket, send
 
 log = logging.getLogger(__name__)
 

@@ -1,35 +1,26 @@
-"""ZMQ sockets that carry messages, never block on a send, and leave loopback only under the cluster secret."""
+"""Makes the ZMQ sockets, which leave loopback only under the cluster secret."""
 
 import hashlib
 import ipaddress
-import logging
 import random
-from collections.abc import Iterable, Iterator
 from socket import AF_INET, SOCK_STREAM, getaddrinfo
 
 import zmq
 from zmq.utils import z85
 
-from twostroke.cluster import wire
 from twostroke.cluster.addresses import WILDCARDS, join_host_port, split_endpoint
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.messages import Message
 from twostroke.cluster.settings import Settings
-
-log = logging.getLogger(__name__)
-
-Socket = zmq.Socket[bytes]
+from twostroke.cluster.wire import Receiver, Socket
 
 MAX_FRAME_BYTES = 2**30
 QUEUED_FRAMES = 50_000  # for each peer; further ones are dropped, and recovered like any lost message
-NOBLOCK = int(zmq.NOBLOCK)
 
 
-class Network:
+class Network(Receiver):
     """Makes one process's sockets. With a secret, all of them use CurveZMQ."""
 
     def __init__(self, settings: Settings) -> None:
-        self.malformed_frames = 0
         self.host = settings.advertise or "127.0.0.1"  # where this process listens for other members
         self._ports = settings.ports
         self._context: zmq.Context[Socket] = zmq.Context.instance()
@@ -86,38 +77,12 @@ class Network:
             raise UserError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}") from None
         return socket
 
-    def decode(self, frame: bytes) -> list[Message]:
-        """A frame's messages. A malformed frame has none, and is counted."""
-        try:
-            return wire.decode(frame)
-        except wire.MalformedFrame as error:
-            self.malformed_frames += 1
-            if self.malformed_frames.bit_count() == 1:  # the 1st, 2nd, 4th and so on, lest a flood fill the log
-                log.warning("dropped a malformed frame (%d so far): %s", self.malformed_frames, error)
-            return []
-
-    def receive(self, socket: Socket, limit: int = 1000) -> Iterator[Message]:
-        """The messages that have already arrived, from at most `limit` frames."""
-        for _ in range(limit):
-            try:
-                frame = socket.recv(NOBLOCK)
-            except zmq.Again:
-                return
-            yield from self.decode(frame)
-
     def _require_secret(self, address: str) -> None:
         if not self._private_key and not _is_local(address):
             raise UserError(
                 f"{address} is not a loopback address, so it needs a cluster secret: "
                 "set $TWOSTROKE_SECRET or --secret-file, the same on every host"
             )
-
-
-def send(socket: Socket, messages: Iterable[Message]) -> None:
-    try:
-        socket.send(wire.encode(messages), NOBLOCK)
-    except zmq.Again:
-        log.debug("dropped a frame for a peer that is absent or far behind")
 
 
 def _derive_key(secret: str) -> bytes:

@@ -14,13 +14,17 @@ from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 log = logging.getLogger(__name__)
 
+REPLAYED_A_STEP = 2048  # tokens of earlier attempts; between two such steps, the other sequences go on
+
 
 @dataclass(slots=True)
 class _Sequence:
     attempt: int
     detokenizer: Detokenizer
     position: int
-    unsent: str  # replayed text that the router has not had
+    replay: list[int]  # what is left of the earlier attempts' output
+    characters_sent: int  # of that rest's text
+    unsent: str = ""  # replayed text that the router has not had
     ahead: dict[int, Output] = field(default_factory=dict)  # by position
 
 
@@ -29,6 +33,7 @@ class DetokenizerWorker:
         self._vocabulary = vocabulary
         self._outbox = outbox
         self._open: dict[str, _Sequence] = {}
+        self._replaying: dict[str, _Sequence] = {}  # they take turns
         # Tokens can overtake their `Open`, which comes another way. Late ones look the same, so they last two pings.
         self._unclaimed: dict[Key, list[Output]] = {}
         self._unclaimed_before: dict[Key, list[Output]] = {}
@@ -41,14 +46,28 @@ class DetokenizerWorker:
                 self._on_open(message)
             case Cancel(request, attempt) if request in self._open and self._open[request].attempt == attempt:
                 del self._open[request]
+                self._replaying.pop(request, None)
             case Ping():
                 self._unclaimed_before, self._unclaimed = self._unclaimed, {}
 
     def step(self) -> None:
-        """Everything is done as it arrives."""
+        """Replay a slice. Everything else is done as it arrives."""
+        room = REPLAYED_A_STEP
+        while self._replaying and room:
+            request = next(iter(self._replaying))
+            sequence = self._replaying.pop(request)
+            tokens, sequence.replay = sequence.replay[:room], sequence.replay[room:]
+            room -= len(tokens)
+            text = sequence.detokenizer.feed(tokens).text
+            sequence.unsent += text[sequence.characters_sent :]
+            sequence.characters_sent = max(sequence.characters_sent - len(text), 0)
+            if sequence.replay:
+                self._replaying[request] = sequence
+            else:
+                self._send_in_order(request, sequence)
 
-    def timeout(self) -> None:
-        return None
+    def timeout(self) -> float | None:
+        return 0 if self._replaying else None
 
     def held(self) -> list[Held]:
         return [Held(request, sequence.attempt, sequence.position) for request, sequence in self._open.items()]
@@ -74,8 +93,11 @@ class DetokenizerWorker:
             include_stop=options.include_stop,
             skip_special=options.skip_special_tokens,
         )
-        unsent = detokenizer.feed(message.output).text[message.characters_sent :]
-        self._open[message.request] = _Sequence(message.attempt, detokenizer, len(message.output), unsent)
+        sequence = _Sequence(message.attempt, detokenizer, len(message.output), message.output, message.characters_sent)
+        self._open[message.request] = sequence
+        self._replaying.pop(message.request, None)
+        if sequence.replay:
+            self._replaying[message.request] = sequence
         key = (message.request, message.attempt)
         for tokens in self._unclaimed_before.pop(key, []) + self._unclaimed.pop(key, []):
             self._on_tokens(tokens)
@@ -86,12 +108,16 @@ class DetokenizerWorker:
             self._unclaimed.setdefault((tokens.request, tokens.attempt), []).append(tokens)
         elif sequence.attempt == tokens.attempt and tokens.position >= sequence.position:
             sequence.ahead[tokens.position] = tokens
-            while (following := sequence.ahead.pop(sequence.position, None)) is not None:
-                _add_text(sequence, following)
-                self._outbox.to_router(following)
-                if following.finish is not None:
-                    del self._open[tokens.request]
-                    return
+            if not sequence.replay:
+                self._send_in_order(tokens.request, sequence)
+
+    def _send_in_order(self, request: str, sequence: _Sequence) -> None:
+        while (following := sequence.ahead.pop(sequence.position, None)) is not None:
+            _add_text(sequence, following)
+            self._outbox.to_router(following)
+            if following.finish is not None:
+                del self._open[request]
+                return
 
 
 def _add_text(sequence: _Sequence, output: Output) -> None:

@@ -25,6 +25,7 @@ from twostroke.router.api.anthropic.protocol import CountTokensRequest, Messages
 from twostroke.router.api.chat.format import ChatFormat
 from twostroke.router.api.chat.prompt import prepare_chat
 from twostroke.router.api.chat.protocol import ChatRequest
+from twostroke.router.api.connection import id_headers
 from twostroke.router.api.errors import ApiError, ErrorBody, error_response
 from twostroke.router.api.handler import GenerationRoute, PostHandler, TokenizerRoute
 from twostroke.router.api.openai.chat_completions import ChatCompletion, ChatCompletionChunk, ChatWriter
@@ -51,7 +52,7 @@ from twostroke.router.core.overview import ClusterOverview
 from twostroke.router.core.sequence import DispatchError
 from twostroke.router.page import page_response
 
-_EXPOSED_HEADERS = ("retry-after", "x-request-id", "x-twostroke-acceptance", "x-twostroke-ignored")
+_EXPOSED_HEADERS = ("request-id", "retry-after", "x-request-id", "x-twostroke-acceptance", "x-twostroke-ignored")
 
 
 class Health(TypedDict):
@@ -110,13 +111,13 @@ def _get_endpoints(model: ServedModel, dispatcher: Dispatcher) -> list[Endpoint]
     card = model_card(model)
 
     async def models(request: Request) -> Response:
-        return JSONResponse(ModelList(object="list", data=[card]))
+        return JSONResponse(ModelList(object="list", data=[card]), headers=id_headers(request.scope))
 
     async def one_model(request: Request) -> Response:
         if not (name := request.path_params["model"]):
             return await models(request)
         model.check_name(name)
-        return JSONResponse(card)
+        return JSONResponse(card, headers=id_headers(request.scope))
 
     async def health(request: Request) -> Response:
         if not dispatcher.healthy:
@@ -143,10 +144,11 @@ def _get_endpoints(model: ServedModel, dispatcher: Dispatcher) -> list[Endpoint]
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    path, headers = request.scope["path"], id_headers(request.scope)
     if isinstance(error, DispatchError):
-        return error_response(error, path)
+        return error_response(error, path, headers)
     if isinstance(error, HTTPException):
         refusal = ApiError(f"{error.detail}: {request.method} {path}", status=error.status_code, code="unknown_route")
-        return error_response(refusal, path, dict(error.headers or {}))
-    return error_response(DispatchError(500, "internal_error", "the router failed; its log has the cause"), path)
+        return error_response(refusal, path, headers | dict(error.headers or {}))
+    failure = DispatchError(500, "internal_error", "the router failed; its log has the cause")
+    return error_response(failure, path, headers)

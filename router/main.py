@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -16,6 +17,7 @@ import uvloop
 from twostroke.cluster import addresses
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
+from twostroke.router.api.connection import HttpConnection
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
 from twostroke.router.core.dispatcher import Dispatcher
@@ -36,6 +38,7 @@ class _DrainingServer(uvicorn.Server):
 
 def run(settings: Settings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its pool would take the model's cores
+    sys.setswitchinterval(0.001)  # the event loop needs the GIL several times for each token
     _allow_many_connections()
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, ServedModel(settings), listener))
@@ -67,7 +70,7 @@ async def _serve(settings: Settings, model: ServedModel, listener: socket.socket
 def _config(settings: Settings, model: ServedModel, dispatcher: Dispatcher) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(model, dispatcher),
-        http="httptools",
+        http=HttpConnection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -8,6 +8,7 @@ grouped, so feeding the output to a new Detokenizer rebuilds a lost one.
 import codecs
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,39 +88,31 @@ class TokenBytes(dict[int, bytes]):
 
 
 class StopMatcher:
-    """Knuth-Morris-Pratt search for one string: amortised constant work a character, however long the string is."""
+    """Searches for all stop strings at once: amortised, a character costs two bisections, whatever the strings."""
 
-    __slots__ = ("_borders", "matched", "pattern")
+    __slots__ = ("_first_characters", "begun", "patterns")
 
-    def __init__(self, pattern: str) -> None:
-        self.pattern = pattern
-        self.matched = 0  # the text so far ends with this many characters of the pattern
-        self._borders = [0, 0]  # by prefix length; grown only as far as a match has come
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = tuple(sorted(patterns))
+        self.begun = ""  # the longest end of the text so far that more text could make a pattern
+        self._first_characters = frozenset(pattern[0] for pattern in self.patterns)
 
-    def feed(self, text: str) -> int:
-        """Return how many characters of `text` it takes to complete the pattern, or 0 if it stays incomplete."""
-        pattern, matched, borders = self.pattern, self.matched, self._borders
-        if not matched and pattern[0] not in text:
-            return 0
-        first_end = 0
+    def feed(self, text: str) -> tuple[int, str] | None:
+        """The longest of the patterns that are completed first, and how many characters of `text` that takes."""
+        patterns, begun, found = self.patterns, self.begun, None
+        if not begun and self._first_characters.isdisjoint(text):
+            return None
         for end, character in enumerate(text, 1):
-            while matched and pattern[matched] != character:
-                matched = borders[matched]
-            if pattern[matched] == character:
-                matched += 1
-                if matched == len(borders):
-                    self._add_border()
-                if matched == len(pattern):
-                    first_end = first_end or end
-                    matched = borders[matched]
-        self.matched = matched
-        return first_end
-
-    def _add_border(self) -> None:
-        character, border = self.pattern[len(self._borders) - 1], self._borders[-1]
-        while border and self.pattern[border] != character:
-            border = self._borders[border]
-        self._borders.append(border + (self.pattern[border] == character))
+            begun += character
+            if found is None and begun.endswith(patterns):
+                found = end, max(filter(begun.endswith, patterns), key=len)
+            while begun:
+                following = bisect_right(patterns, begun)
+                if following < len(patterns) and patterns[following].startswith(begun):
+                    break
+                begun = begun[1:]
+        self.begun = begun
+        return found
 
 
 class Detokenized(NamedTuple):
@@ -136,7 +129,7 @@ class Detokenizer:
         "_hidden_ids",
         "_hidden_text",
         "_include_stop",
-        "_matchers",
+        "_matcher",
         "_min_tokens",
         "_stop_token_ids",
         "_utf8",
@@ -155,7 +148,8 @@ class Detokenizer:
     ) -> None:
         """The last eight of `prompt_ids` suffice. No stop counts within the first `min_tokens` tokens."""
         self._vocabulary = vocabulary
-        self._matchers = [StopMatcher(string) for string in stop if string]
+        stop = list(filter(None, stop))
+        self._matcher = StopMatcher(stop) if stop else None
         self._stop_token_ids = frozenset(stop_token_ids)
         self._min_tokens = min_tokens
         self._include_stop = include_stop
@@ -178,11 +172,11 @@ class Detokenizer:
                 if self._include_stop and token not in self._hidden_ids:
                     self._held += self._decode(token)
                 return Detokenized(text + self._flush(), used, token)
-            if not self._matchers:
+            if self._matcher is None:
                 if token not in self._hidden_ids:
                     text += self._decode(token)
                 continue
-            released, stop = self._search(token, may_stop)
+            released, stop = self._search(self._matcher, token, may_stop)
             text += released
             if stop is not None:
                 return Detokenized(text, used, stop)
@@ -195,23 +189,22 @@ class Detokenizer:
             return text.removeprefix(" ")
         return text
 
-    def _search(self, token: int, may_stop: bool) -> tuple[str, str | None]:
+    def _search(self, matcher: StopMatcher, token: int, may_stop: bool) -> tuple[str, str | None]:
         """Add a token to the held text; return the text that is now safe to send, and the stop string if one ended."""
         if token in self._hidden_ids:
             # A hidden token takes part in the search only if a stop string spells it out.
             text = self._vocabulary[token].decode(errors="replace")
-            if not any(text in matcher.pattern for matcher in self._matchers):
+            if not any(text in pattern for pattern in matcher.patterns):
                 return "", None
             self._hidden_text.append((len(self._held), len(self._held) + len(text)))
         else:
             text = self._decode(token)
         offset = len(self._held)
         self._held += text
-        matches = [(offset + end, m.pattern) for m in self._matchers if (end := m.feed(text))]
-        if matches and may_stop:
-            end, stop = min(matches, key=lambda match: (match[0], -len(match[1])))
-            return self._release(end if self._include_stop else end - len(stop)), stop
-        return self._release(len(self._held) - max(matcher.matched for matcher in self._matchers)), None
+        if (found := matcher.feed(text)) and may_stop:
+            end, stop = found
+            return self._release(offset + end - (0 if self._include_stop else len(stop))), stop
+        return self._release(len(self._held) - len(matcher.begun)), None
 
     def _release(self, length: int) -> str:
         text, self._held = self._held[:length], self._held[length:]

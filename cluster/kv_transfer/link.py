@@ -20,8 +20,9 @@ from torch import Tensor
 from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent, TransferEvent
 from twostroke.cluster.kv_transfer.process_group import RECEIVER, SENDER, LinkGroup, MirroredStore, form_group
 from twostroke.cluster.messages import Announcement, Key, KVChunk, Rendezvous
-from twostroke.cluster.network import Network, send
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import send
 
 log = logging.getLogger(__name__)
 

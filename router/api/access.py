@@ -5,6 +5,7 @@ import hmac
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from twostroke.router.api.connection import id_headers
 from twostroke.router.api.errors import ApiError, error_response
 
 
@@ -24,7 +25,8 @@ class RequireKey:
         error = ApiError(message, status=401, code="invalid_api_key")
         # A browser can't send a bearer token for a page, but it asks for a password when told to.
         challenge = 'Basic realm="twostroke: the API key is the password"' if scope["path"] == "/" else "Bearer"
-        await error_response(error, scope["path"], {"www-authenticate": challenge})(scope, receive, send)
+        headers = {"www-authenticate": challenge} | id_headers(scope)
+        await error_response(error, scope["path"], headers)(scope, receive, send)
 
 
 def _offered_key(header: bytes, value: bytes) -> bytes | None:

@@ -1,21 +1,23 @@
 """The way of a POST: parse, prepare, submit, respond. The first two run off the event loop."""
 
-import asyncio
+import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Message
 
 from twostroke.router.api import limits
 from twostroke.router.api.body import Body, parse_body, read_body
+from twostroke.router.api.connection import ClientLeft, id_headers, in_thread, while_connected
 from twostroke.router.api.errors import error_response
 from twostroke.router.api.grammar import GrammarCheck
-from twostroke.router.api.response import GenerationResponse, ResponseWriter, dump
+from twostroke.router.api.response import GenerationResponse, ResponseWriter, dump_in_pieces
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.dispatcher import Dispatcher
@@ -25,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 Prepared = TypeVar("Prepared", bound=PreparedRequest)
 Result = TypeVar("Result")
+
+_SMALLEST_LANE = 2**12  # bytes
+_TWO_THREADS = range(2**16 + 1, 2**20 + 1)  # agents' requests, whose cost is tokenizing, which takes no lock
+_HEADROOM = 8  # a body is taken only if there is room for this many more like it, so the largest are refused first
 
 
 @dataclass(frozen=True)
@@ -51,22 +57,44 @@ class PostHandler:
         self._model = model
         self._dispatcher = dispatcher
         self._grammars = GrammarCheck()
-        # Two lanes, so that an ordinary request never waits behind a huge one.
-        self._small_lane = ThreadPoolExecutor(1, "small-requests")
-        self._large_lane = ThreadPoolExecutor(2, "large-requests")
-        self._large_bodies = 0
+        self._lanes: dict[int, ThreadPoolExecutor] = {}
+        self._free_bytes = max(limits.BODIES_BYTES, 2 * _HEADROOM * model.settings.max_body_bytes)
 
     async def handle(self, route: GenerationRoute | TokenizerRoute, request: Request) -> Response:
         request_id = route.id_prefix + secrets.token_hex(12)
-        headers = {"x-request-id": request_id}
+        headers = id_headers(request.scope, request_id)
+        if headers["x-request-id"] != request_id:
+            logger.info("%s is its client's %r", request_id, headers["x-request-id"])
         try:
-            data = await read_body(request, self._model.settings.max_body_bytes)
-            if isinstance(route, GenerationRoute):
-                return await self._generate(route, data, request_id, headers)
-            return await self._compute(route, data, request_id, headers)
+            async with self._body(request) as data, while_connected(request.receive):
+                if isinstance(route, GenerationRoute):
+                    return await self._generate(route, data, request_id, headers)
+                return await self._compute(route, data, request_id, headers)
+        except ClientLeft:
+            logger.info("%s was abandoned while it was prepared", request_id)
+            return Response(status_code=408)  # which nobody gets
         except DispatchError as error:
             logger.info("%s refused with %d (%s)", request_id, error.status, error.code)
             return error_response(error, request.scope["path"], headers)
+
+    @contextlib.asynccontextmanager
+    async def _body(self, request: Request) -> AsyncIterator[bytes]:
+        """Read the body, and count it among those in memory until the block ends."""
+        size = 0
+
+        async def receive() -> Message:
+            nonlocal size
+            message = await request.receive()
+            size += len(message.get("body", b""))
+            self._free_bytes -= len(message.get("body", b""))
+            if size > limits.LARGE_BODY and size * _HEADROOM > self._free_bytes:
+                raise DispatchError(429, "queue_full", "too many large requests wait to be tokenized", retry_after=1)
+            return message
+
+        try:
+            yield await read_body(Request(request.scope, receive), self._model.settings.max_body_bytes)
+        finally:
+            self._free_bytes += size
 
     async def _generate(
         self, route: GenerationRoute[Body, Prepared], data: bytes, request_id: str, headers: dict[str, str]
@@ -81,15 +109,15 @@ class PostHandler:
         _report_ignored(ignored, request_id, headers)
         if prepared.grammar is not None:
             await self._grammars.check(prepared.grammar)
-        stream = self._dispatcher.submit(prepared.sequences)
-        return GenerationResponse(route.writer(self._model, prepared), stream, headers)
+        writer = route.writer(self._model, prepared)
+        return GenerationResponse(writer, self._dispatcher.submit(prepared.sequences), headers)
 
     async def _compute(
         self, route: TokenizerRoute[Body], data: bytes, request_id: str, headers: dict[str, str]
     ) -> Response:
         def parse_and_compute() -> tuple[bytes, list[str]]:
             body, ignored = self._parse(route.schema, data)
-            return dump(route.compute(body)).encode(), ignored
+            return "".join(dump_in_pieces(route.compute(body))).encode(), ignored
 
         content, ignored = await self._off_loop(parse_and_compute, len(data))
         _report_ignored(ignored, request_id, headers)
@@ -101,17 +129,14 @@ class PostHandler:
         return body, ignored
 
     async def _off_loop(self, work: Callable[[], Result], body_bytes: int) -> Result:
-        """Parsing and preparing are one job, or every request that waits for the second would hold a parsed body."""
-        loop = asyncio.get_running_loop()
-        if body_bytes <= limits.LARGE_BODY:
-            return await loop.run_in_executor(self._small_lane, work)
-        if self._large_bodies >= limits.LARGE_BODIES_WAITING:
-            raise DispatchError(429, "queue_full", "too many large requests wait to be tokenized", retry_after=1)
-        self._large_bodies += 1
-        try:
-            return await loop.run_in_executor(self._large_lane, work)
-        finally:
-            self._large_bodies -= 1
+        """Each power of two has a lane, so that a request never waits behind one of twice its size.
+
+        Parsing and preparing are one job, or every request that waits for the second would hold a parsed body.
+        """
+        lane = 1 << (max(body_bytes, _SMALLEST_LANE) - 1).bit_length()
+        if lane not in self._lanes:
+            self._lanes[lane] = ThreadPoolExecutor(2 if lane in _TWO_THREADS else 1, f"bodies-{lane}")
+        return await in_thread(self._lanes[lane], work)
 
 
 def _report_ignored(fields: list[str], request_id: str, headers: dict[str, str]) -> None:

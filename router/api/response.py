@@ -6,16 +6,20 @@ import json
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from twostroke.cluster.messages import Output
+from twostroke.cluster.sampling import TokenLogprobs
+from twostroke.router.api.connection import ClientLeft, in_thread, while_connected
 from twostroke.router.api.errors import ErrorBody, error_body, error_response
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
-from twostroke.router.core.dispatcher import Stream
+from twostroke.router.core.dispatcher import KEEP_ALIVE_SECONDS, Stream
 from twostroke.router.core.sequence import DispatchError
 
 logger = logging.getLogger(__name__)
@@ -26,11 +30,56 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 _KEEP_ALIVE = ": keep-alive\n\n"
-_INLINE_TOKENS = 2048  # a longer body, or one with logprobs, is written off the event loop
-_MANY_LOGPROBS = 20_000
+_INLINE_TOKENS = 4096  # with more, prompts included, or with logprobs, a body is written off the event loop
+# Between two slices, the other clients get their turn, and this one must have taken the last.
+_EVENTS_SLICE = 2**16  # characters
+_BODY_SLICE = 2**20
+_ITEMS_A_PIECE = 256
 # ASCII only: some clients split a stream's lines at U+2028 and U+0085 too.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-dump = _ENCODER.encode
+dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
+
+
+def dump_in_pieces(value: object) -> Iterator[str]:
+    """`dump` holds the interpreter's lock from start to end, and needs all of an iterator's items at once."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{dump(key)}:"
+            yield from dump_in_pieces(item)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        items, mark = iter(value), "["
+        while batch := list(islice(items, _ITEMS_A_PIECE)):
+            yield mark + dump(batch)[1:-1]
+            mark = ","
+        yield "[]" if mark == "[" else "]"
+    else:
+        yield dump(value)
+
+
+class _Gathered:
+    """A sequence's steps, joined as they come: kept apart, they would take ten times the memory."""
+
+    def __init__(self, first: Output) -> None:
+        self.tokens: list[int] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._texts: list[str] = []
+        self._first = self._last = first
+
+    def add(self, output: Output) -> None:
+        self.tokens += output.tokens
+        self._logprobs += output.logprobs or ()
+        self._texts.append(output.text)
+        self._last = output
+
+    def joined(self) -> Output:
+        return dataclasses.replace(
+            self._last,
+            position=self._first.position,
+            tokens=self.tokens,
+            text="".join(self._texts),
+            logprobs=self._logprobs,
+            prompt_logprobs=self._first.prompt_logprobs,
+        )
 
 
 class ResponseWriter(ABC):
@@ -48,7 +97,8 @@ class ResponseWriter(ABC):
         self.prompt_tokens = sum(len(sequence.prompt) for sequence in self.sequences[:: self._per_prompt])
         self.completion_tokens = self.cached_tokens = self.drafted = self.accepted = 0
         self._indices = {sequence.id: index for index, sequence in enumerate(self.sequences)}
-        self._held: list[list[Output]] = [[] for _ in self.sequences]
+        self._held: dict[int, _Gathered] = {}
+        self._uncounted_prompts = set(range(0, len(self.sequences), self._per_prompt))
 
     @abstractmethod
     def start(self) -> str: ...
@@ -67,6 +117,12 @@ class ResponseWriter(ABC):
     def _body(self, results: list[Output]) -> Mapping[str, object]:
         """`results` has the whole text of each choice, in order."""
 
+    def count_cached(self, output: Output) -> None:
+        """A prompt counts once, however many its choices and their attempts."""
+        if output.position == 0 and (index := self._indices[output.request]) in self._uncounted_prompts:
+            self._uncounted_prompts.remove(index)
+            self.cached_tokens += min(output.cached_tokens, len(self.sequences[index].prompt))
+
     def advance(self, output: Output) -> str:
         """Take one step of one sequence, and return the events that are due."""
         index = self._indices[output.request]
@@ -74,31 +130,28 @@ class ResponseWriter(ABC):
         if output.drafted:
             self.drafted += output.drafted
             self.accepted += output.accepted
-        if output.cached_tokens and index % self._per_prompt == 0:  # a prompt counts once, however many its choices
-            self.cached_tokens += output.cached_tokens
+        if output.cached_tokens:
+            self.count_cached(output)
         if self.streamed and (self.interval == 1 or output.position == 0):
             return self._events(index, output)
-        held = self._held[index]
-        held.append(output)
-        if self.streamed and (
-            output.finish or output.position + len(output.tokens) - held[0].position >= self.interval
-        ):
-            self._held[index] = []
-            return self._events(index, _joined(held))
+        held = self._held.get(index) or self._held.setdefault(index, _Gathered(output))
+        held.add(output)
+        if self.streamed and (output.finish or len(held.tokens) >= self.interval):
+            return self._events(index, self._held.pop(index).joined())
         return ""
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[str]:
+        """The body, in pieces that are made as they are asked for."""
         results: list[Output] = []
         for first in range(0, len(self.sequences), self._per_prompt):
-            candidates = [_joined(outputs) for outputs in self._held[first : first + self._per_prompt]]
+            candidates = [self._held.pop(index).joined() for index in range(first, first + self._per_prompt)]
             if len(candidates) > self._n:
                 candidates.sort(key=_mean_logprob, reverse=True)
             results += candidates[: self._n]
-        body = self._body(results)
-        entries = (entry for output in results for entry in (*(output.logprobs or ()), *(output.prompt_logprobs or ())))
-        if sum(1 + len(entry.top) for entry in entries) > _MANY_LOGPROBS:
-            return "".join(_ENCODER.iterencode(body)).encode()  # slower, but it lets the event loop's thread run
-        return dump(body).encode()
+        yield from self._pieces(results)
+
+    def _pieces(self, results: list[Output]) -> Iterator[str]:
+        return dump_in_pieces(self._body(results))
 
     def _prompt_of(self, output: Output) -> tuple[int, list[int]]:
         """The index and the tokens of the prompt that `output` continues."""
@@ -115,68 +168,82 @@ class GenerationResponse(Response):
         self._stream = stream
         self._extra_headers = headers
         self._started = False
-        self._client_left = False
         self._logged_text: list[str] | None = [] if writer.model.settings.log_text else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, outcome = time.monotonic(), "failed"
-        watcher = asyncio.create_task(self._watch(receive))
         try:
-            await (self._send_events(send) if self._writer.streamed else self._send_whole(scope, receive, send))
-            outcome = "was abandoned" if self._client_left else "finished"
+            async with while_connected(receive):
+                await (self._send_events(send) if self._writer.streamed else self._send_whole(send))
+            outcome = "finished"
+        except ClientLeft:
+            outcome = "was abandoned"
         except DispatchError as error:
             outcome = f"failed with {error.status} ({error.code})"
             if self._started:
-                await send(_last_chunk(self._writer.failure(error_body(error, scope["path"]))))
+                await send(_chunk(self._writer.failure(error_body(error, scope["path"])), last=True))
             else:
                 await error_response(error, scope["path"], self._extra_headers)(scope, receive, send)
         finally:
-            watcher.cancel()
             self._stream.close()
             self._log(outcome, time.monotonic() - began)
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._client_left = True
-        self._stream.close()
+    async def _start(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self._started = True
+        extra = [(name.encode(), value.encode()) for name, value in self._extra_headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers + extra})
+
+    async def _read(self) -> list[Output]:
+        if self._stream.backlog:  # or a client that is behind would keep the loop until it has caught up
+            await asyncio.sleep(0)
+        outputs = await self._stream.read()
+        if self._logged_text is not None:
+            self._logged_text += (output.text for output in outputs)
+        return outputs
 
     async def _send_events(self, send: Send) -> None:
-        writer, stream = self._writer, self._stream
+        writer, stream, sent_at = self._writer, self._stream, time.monotonic()
         while not stream.done:
-            outputs = await stream.read()
+            outputs = await self._read()
             events = ""
             # The status line waits for the first output or keep-alive, so that an early failure is an HTTP error.
             if not self._started:
-                self._started = True
-                extra = [(name.encode(), value.encode()) for name, value in self._extra_headers.items()]
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + extra})
+                await self._start(send, _STREAM_HEADERS)
+                if outputs:
+                    writer.count_cached(outputs[0])  # Anthropic's first event has the count
                 events = writer.start()
             for output in outputs:
+                if len(events) >= _EVENTS_SLICE:
+                    await send(_chunk(events))
+                    await asyncio.sleep(0)
+                    events = ""
                 if output.prompt_logprobs:
-                    events += await asyncio.to_thread(writer.advance, output)
+                    events += await in_thread(None, partial(writer.advance, output))
                 else:
                     events += writer.advance(output)
-            if self._logged_text is not None:
-                self._logged_text += (output.text for output in outputs)
             if stream.done:
-                await send(_last_chunk(events + writer.end()))
+                await send(_chunk(events + writer.end(), last=True))
                 return
-            if events or not outputs:
-                await send({"type": "http.response.body", "body": (events or _KEEP_ALIVE).encode(), "more_body": True})
+            # Outputs may make no event for long, as when a part of a tool call is held back.
+            if events or not outputs or time.monotonic() - sent_at >= KEEP_ALIVE_SECONDS:
+                await send(_chunk(events or _KEEP_ALIVE))
+                sent_at = time.monotonic()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, send: Send) -> None:
         writer, stream = self._writer, self._stream
         while not stream.done:
-            for output in await stream.read():
+            for output in await self._read():
                 writer.advance(output)
-                if self._logged_text is not None:
-                    self._logged_text.append(output.text)
-        if self._client_left:
-            return
-        large = writer.completion_tokens > _INLINE_TOKENS or writer.sequences[0].params.logprobs is not None
-        body = await asyncio.to_thread(writer.whole) if large else writer.whole()
-        await Response(body, headers=self._extra_headers, media_type="application/json")(scope, receive, send)
+        tokens = writer.completion_tokens + sum(len(sequence.prompt) for sequence in writer.sequences)
+        large = tokens > _INLINE_TOKENS or writer.sequences[0].params.logprobs is not None
+        next_slice, last = partial(_slice, writer.whole()), False
+        while not last:
+            text = await in_thread(None, next_slice) if large else next_slice()
+            last = len(text) < _BODY_SLICE
+            if not self._started:
+                length = [(b"content-length", b"%d" % len(text))] if last else []
+                await self._start(send, [(b"content-type", b"application/json"), *length])
+            await send(_chunk(text, last))
 
     def _log(self, outcome: str, seconds: float) -> None:
         writer = self._writer
@@ -187,20 +254,17 @@ class GenerationResponse(Response):
             logger.info("%s prompt %r, output %r", writer.id, prompt, "".join(self._logged_text))
 
 
-def _last_chunk(events: str) -> dict[str, object]:
-    return {"type": "http.response.body", "body": events.encode(), "more_body": False}
+def _chunk(text: str, last: bool = False) -> dict[str, object]:
+    return {"type": "http.response.body", "body": text.encode(), "more_body": not last}
 
 
-def _joined(outputs: list[Output]) -> Output:
-    first = outputs[0]
-    return dataclasses.replace(
-        outputs[-1],
-        position=first.position,
-        tokens=[token for output in outputs for token in output.tokens],
-        text="".join(output.text for output in outputs),
-        logprobs=[entry for output in outputs for entry in output.logprobs or ()],
-        prompt_logprobs=first.prompt_logprobs,
-    )
+def _slice(pieces: Iterator[str]) -> str:
+    """Only the last slice is short."""
+    taken, length = [], 0
+    while length < _BODY_SLICE and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        length += len(piece)
+    return "".join(taken)
 
 
 def _mean_logprob(output: Output) -> float:

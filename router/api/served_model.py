@@ -13,10 +13,13 @@ from twostroke.router.api.errors import ApiError, invalid, too_long
 from twostroke.router.api.protocol import GenerationRequest
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
 from twostroke.text.tokenizer import load_spec
+from twostroke.text.tokenizer_process import encode_in_child
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_FIRST_CHARACTERS_A_TOKEN = 8  # ordinary text has fewer, and is tokenized once
-_CUT_TOKENS = 64  # cutting a text changes only its last few tokens
+_CHARACTERS_A_TOKEN = 8  # ordinary text has fewer, and is tokenized once
+_SLICE = 2**15  # characters that are counted at a time
+_CUT_TOKENS = 64  # cutting a text changes only the few tokens around the cut
+_IN_THREAD_BYTES = 3 * 2**18  # the tokenizer can't be interrupted, and takes about half a second for these
 
 
 class ServedModel:
@@ -30,7 +33,7 @@ class ServedModel:
         self.max_tokenize_len = max(self.max_model_len, limits.TOKENIZE_TOKENS)
         self.vocab_size = checkpoint.vocab_size
         self.defaults = _defaults(checkpoint)
-        self.tokenizer = spec.build()
+        self.tokenizer, self._pipeline = spec.build(), spec.pipeline
         self.vocabulary = TokenBytes(self.tokenizer)
         self.chat_templates, self.special_tokens = spec.chat_templates, spec.special_tokens
         # Some chat models name the token that ends a turn only in their tokenizer's config.
@@ -49,20 +52,34 @@ class ServedModel:
                 raise invalid(param, f"token id {token} is outside the vocabulary, 0 to {self.vocab_size - 1}")
 
     def encode(self, text: str, param: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:
-        """Tokenize. Of a text that is far over `limit` tokens (the context), only the start is ever looked at."""
-        limit = limit or self.max_model_len
-        length = limit * _FIRST_CHARACTERS_A_TOKEN
-        while True:
-            # The batch call is the one that lets go of the interpreter's lock.
-            [encoding] = self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
-            if length >= len(text) and len(encoding) <= limit:
-                return self._one_bos(encoding.ids) if add_special_tokens else list(encoding.ids)
-            if length >= len(text) or len(encoding) > limit + _CUT_TOKENS:
-                raise too_long(param, len(encoding), limit, exact=length >= len(text))
-            length *= 2
+        """Tokenize a prompt, or with a `limit` of its own, a text that the model need not be able to read."""
+        most = limit or self.max_model_len
+        if len(text) > most * _CHARACTERS_A_TOKEN:
+            self._refuse_by_start(text, param, most)
+        if len(text.encode()) > _IN_THREAD_BYTES:
+            ids = encode_in_child(self._pipeline, text, add_special_tokens)
+        else:
+            ids = self._encode_here(text, add_special_tokens)
+        if len(ids) > most:
+            raise too_long(param, len(ids), most)
+        if limit is None:  # a fine-tune's tokenizer may have tokens that its model lacks
+            self.check_ids(ids, param)
+        return self._one_bos(ids) if add_special_tokens else ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return Detokenizer(self.vocabulary, skip_special=False).feed(ids, last=True).text
+
+    def _encode_here(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that lets go of the interpreter's lock.
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _refuse_by_start(self, text: str, param: str, most: int) -> None:
+        """Of a text that is far over the limit, only the start is ever looked at."""
+        count = 0
+        for slices, start in enumerate(range(0, len(text), _SLICE), 1):
+            count += len(self._encode_here(text[start : start + _SLICE], False))
+            if count - slices * _CUT_TOKENS > most:
+                raise too_long(param, count * len(text) // min(start + _SLICE, len(text)), most, exact=False)
 
     def _one_bos(self, ids: list[int]) -> list[int]:
         """The tokenizer adds a BOS token even to a text that starts with one."""

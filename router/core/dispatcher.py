@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from twostroke.checkpoint.config import Checkpoint
@@ -20,9 +22,21 @@ from twostroke.router.core.sequence import DispatchError, SequenceRequest
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 10.0
-MOST_UNREAD_EVENTS = 1024  # for each unfinished request of a stream; then its requests give up their pages
+# Past either amount of unread output, a client's sequences give up their pages until it has read it.
+MOST_UNREAD_BYTES = 2**24
+MOST_UNREAD_BYTES_A_SEQUENCE = 2**20
+READ_BYTES = 2**18  # that one read takes of it
 MOST_PAUSED_SECONDS = 300.0
+# A client's other sequences wait here, and so behind those of newcomers.
+MOST_OPEN_PROMPT_TOKENS = 2**19
+SHARE_OF_SLOTS = 3 / 4
 RETRY_AFTER_SECONDS = 1
+
+
+def _bytes_of(output: Output) -> int:
+    """About what it takes in memory. A prompt's logprobs come once, and have a limit of their own."""
+    entries = len(output.logprobs) * (2 + len(output.logprobs[0].top)) if output.logprobs else 0
+    return 512 + 128 * entries + len(output.text)
 
 
 class Stream:
@@ -31,9 +45,10 @@ class Stream:
     def __init__(
         self, requests: Iterable[str], on_close: Callable[["Stream"], None], on_drained: Callable[["Stream"], None]
     ) -> None:
-        self.unfinished = set(requests)
-        self.backlog: list[Output] = []
-        self.paused_at: float | None = None  # set while the client is too far behind
+        self.unfinished = dict.fromkeys(requests)
+        self.backlog: deque[Output] = deque()
+        self.unread_bytes = 0
+        self.paused_at: float | None = None  # while the client is too far behind, the time of its last read
         self.quiet_ticks = 0
         self._error: DispatchError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -46,7 +61,7 @@ class Stream:
         return not self.unfinished and not self.backlog and self._error is None
 
     async def read(self) -> list[Output]:
-        """Return all text that has come since the last call, waiting if there is none.
+        """Return the next slice of the text that has come, waiting if there is none.
 
         The list is empty when a keep-alive is due. Raises `DispatchError` once the text before a failure is read.
         """
@@ -56,9 +71,14 @@ class Stream:
         self.quiet_ticks = 0
         if not self.backlog and self._error is not None:
             raise self._error
-        texts, self.backlog = self.backlog, []
+        texts, rest = [], self.unread_bytes - READ_BYTES
+        while self.backlog and self.unread_bytes > rest:
+            texts.append(self.backlog.popleft())
+            self.unread_bytes -= _bytes_of(texts[-1])
         if self.paused_at is not None:
-            self._on_drained(self)
+            self.paused_at = time.monotonic()
+            if not self.backlog:
+                self._on_drained(self)
         return texts
 
     def close(self) -> None:
@@ -68,8 +88,9 @@ class Stream:
 
     def put(self, text: Output) -> None:
         self.backlog.append(text)
+        self.unread_bytes += _bytes_of(text)
         if text.finish is not None:
-            self.unfinished.discard(text.request)
+            self.unfinished.pop(text.request, None)
         self.wake()
 
     def fail(self, error: DispatchError) -> None:
@@ -82,15 +103,45 @@ class Stream:
             waiter.set_result(None)
 
 
+class _Window:
+    """Which of one client's sequences are open in the cluster."""
+
+    def __init__(self, requests: Iterable[SequenceRequest]) -> None:
+        self.unopened = deque(requests)
+        self._open: dict[str, SequenceRequest] = {}
+        self._choices: Counter[str] = Counter()  # that are open, by prompt
+        self._prompt_tokens = 0  # a prompt counts once, however many its choices
+
+    def open_next(self, most_sequences: float) -> SequenceRequest | None:
+        if not self.unopened:
+            return None
+        request = self.unopened[0]
+        prompt = request.parent or request.id
+        tokens = self._prompt_tokens + (0 if self._choices[prompt] else len(request.prompt))
+        too_many_tokens = tokens > max(self._prompt_tokens, MOST_OPEN_PROMPT_TOKENS)
+        if self._open and (too_many_tokens or len(self._open) + 1 > most_sequences):
+            return None
+        self._open[request.id], self._prompt_tokens = request, tokens
+        self._choices[prompt] += 1
+        return self.unopened.popleft()
+
+    def finished(self, request_id: str) -> None:
+        request = self._open.pop(request_id)
+        prompt = request.parent or request.id
+        self._choices[prompt] -= 1
+        if not self._choices[prompt]:
+            self._prompt_tokens -= len(request.prompt)
+
+
 class Dispatcher:
     def __init__(self, settings: Settings, model_name: str | None = None) -> None:
         checkpoint = Checkpoint.open(settings.model, weights=False)
         self._settings = settings
-        self._context_length = checkpoint.max_model_len(settings.max_model_len)
         self._metrics = Metrics(model_name or settings.model_name, settings.synthetic)
         fingerprint = Fingerprint(text_fingerprint(checkpoint).required, serving={"acceptance": settings.acceptance})
         self._coordinator = Coordinator(settings, fingerprint, self._metrics, self)
         self._streams: dict[str, Stream] = {}  # by unfinished request
+        self._windows: dict[Stream, _Window] = {}  # of the streams that have sequences yet to open
         self._beat = beat_seconds(settings)
         self._max_length: int | None = None
         self._draining = False
@@ -127,15 +178,15 @@ class Dispatcher:
         try:
             self._check_room(len(requests))
             for request in requests:
-                self._check(request)
+                self._check_fit(request)
+            _check_encoding(requests[0])  # the others differ from it only in small numbers
         except DispatchError as error:
             self._metrics.failed(error.code)
             raise
         stream = Stream((request.id for request in requests), self._close, self._resume)
-        now = time.monotonic()
-        for request in requests:
-            self._streams[request.id] = stream
-            self._coordinator.open(request, now)
+        self._streams |= dict.fromkeys(stream.unfinished, stream)
+        self._windows[stream] = _Window(requests)
+        self._open_more(stream)
         return stream
 
     def drain(self) -> None:
@@ -150,12 +201,14 @@ class Dispatcher:
         self._fail_all()
 
     def cluster(self) -> ClusterOverview:
-        return overview(self._settings, self._coordinator, self._metrics.totals)
+        cluster = overview(self._settings, self._coordinator, self._metrics.totals)
+        cluster["requests"], cluster["waiting"] = len(self._streams), self._waiting()
+        return cluster
 
     def metrics(self) -> bytes:
         counted, self._malformed_frames = self._malformed_frames, self._exchange.network.malformed_frames
         self._metrics.totals["malformed_frames"] += self._malformed_frames - counted
-        waiting = len(self._coordinator.queued)
+        waiting = self._waiting()
         return self._metrics.render(by_name(self._coordinator.membership), len(self._streams) - waiting, waiting)
 
     # The coordinator's `Outside`
@@ -166,10 +219,14 @@ class Dispatcher:
     def deliver(self, text: Output) -> None:
         stream = self._streams[text.request] if text.finish is None else self._streams.pop(text.request)
         stream.put(text)
-        if len(stream.backlog) > MOST_UNREAD_EVENTS * len(stream.unfinished) and stream.paused_at is None:
+        most = min(MOST_UNREAD_BYTES, MOST_UNREAD_BYTES_A_SEQUENCE * len(stream.unfinished))
+        if stream.unread_bytes > most and stream.paused_at is None:
             stream.paused_at = time.monotonic()
             for request in stream.unfinished:
                 self._coordinator.pause(request)
+        if text.finish is not None and stream in self._windows:
+            self._windows[stream].finished(text.request)
+            self._open_more(stream)
 
     def fail(self, request: str, error: DispatchError) -> None:
         self._streams.pop(request).fail(error)
@@ -177,29 +234,33 @@ class Dispatcher:
     def _check_room(self, count: int) -> None:
         if self._draining:
             raise DispatchError(503, "shutting_down", "the server is shutting down", RETRY_AFTER_SECONDS)
-        waiting, most = len(self._coordinator.queued), self._settings.max_queue
+        waiting, most = self._waiting(), self._settings.max_queue
         if waiting and waiting + count > most:
             message = f"{waiting} requests are waiting, and the queue holds {most} (--max-queue)"
             raise DispatchError(429, "queue_full", message, RETRY_AFTER_SECONDS)
 
-    def _check(self, request: SequenceRequest) -> None:
-        prompt, wanted, room = len(request.prompt), request.params.max_tokens, self.max_length
-        if room is not None and min(prompt + wanted, self._context_length) > room:
-            raise DispatchError(
-                400,
-                "context_length_exceeded",
-                f"a prompt of {prompt} tokens and max_tokens of {wanted} can never fit: "
-                f"a worker holds {room} tokens (--kv-tokens)",
-            )
-        try:  # what can't cross the wire would take its whole batch of messages with it
-            wire.decode(wire.encode([Open(request.id, 0, [], [], 0, request.options, request.params)]))
-        except (ValueError, OverflowError):
-            message = "a parameter holds invalid Unicode, or a whole number beyond 64 bits"
-            raise DispatchError(400, "invalid_request", message) from None
+    def _check_fit(self, request: SequenceRequest) -> None:
+        """An answer may be cut short by the pool's end, but it must be able to start."""
+        prompt, room = len(request.prompt), self.max_length
+        if room is not None and prompt + min(request.params.max_tokens, 1) > room:
+            message = f"a prompt of {prompt} tokens can never fit: a worker holds {room} tokens (--kv-tokens)"
+            raise DispatchError(400, "context_length_exceeded", message)
+
+    def _waiting(self) -> int:
+        return len(self._coordinator.queued) + sum(len(window.unopened) for window in self._windows.values())
+
+    def _open_more(self, stream: Stream) -> None:
+        window, now = self._windows[stream], time.monotonic()
+        slots = sum(member.join.slots for member in self._coordinator.membership.ready("decode"))
+        while stream.paused_at is None and (request := window.open_next(SHARE_OF_SLOTS * slots or math.inf)):
+            self._coordinator.open(request, now)
+        if not window.unopened:
+            del self._windows[stream]
 
     def _close(self, stream: Stream) -> None:
+        self._windows.pop(stream, None)
         while stream.unfinished:
-            request = stream.unfinished.pop()
+            request, _ = stream.unfinished.popitem()
             if self._streams.pop(request, None):
                 log.debug("request %s: abandoned", request)
                 self._metrics.aborted()
@@ -207,8 +268,11 @@ class Dispatcher:
 
     def _resume(self, stream: Stream) -> None:
         stream.paused_at = None
+        # In order, so that the choices of a prompt share one copy of it on the wire.
         for request in list(stream.unfinished):
             self._coordinator.resume(request, time.monotonic())
+        if stream in self._windows:
+            self._open_more(stream)
 
     def _fail_all(self) -> None:
         for stream in set(self._streams.values()):
@@ -238,3 +302,12 @@ class Dispatcher:
                 stream.fail(DispatchError(408, "client_too_slow", message))
             elif stream.quiet_ticks * self._beat >= KEEP_ALIVE_SECONDS:
                 stream.wake()
+
+
+def _check_encoding(request: SequenceRequest) -> None:
+    """What can't cross the wire would take its whole batch of messages with it."""
+    try:
+        wire.decode(wire.encode([Open(request.id, 0, [], [], 0, request.options, request.params)]))
+    except (ValueError, OverflowError):
+        message = "a parameter holds invalid Unicode, or a whole number beyond 64 bits"
+        raise DispatchError(400, "invalid_request", message) from None

@@ -9,8 +9,9 @@ import zmq
 
 from twostroke.cluster import wire
 from twostroke.cluster.messages import Message
-from twostroke.cluster.network import NOBLOCK, Network
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import BYTES_A_TURN, NOBLOCK
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +82,12 @@ class Exchange:
             self._loop.call_soon(self.turn)
 
     def _receive(self) -> None:
-        count = 0
-        while count < MESSAGES_A_TURN and self._socket.get(EVENTS) & READABLE:  # type: ignore[operator]
+        count = size = 0
+        while count < MESSAGES_A_TURN and size < BYTES_A_TURN and self._socket.get(EVENTS) & READABLE:  # type: ignore[operator]
             sender, *frames = self._socket.recv_multipart(NOBLOCK)
             for frame in frames:
                 messages = self.network.decode(frame)
-                count += len(messages) + 1
+                count, size = count + len(messages) + 1, size + len(frame)
                 self._on_messages(sender.decode("latin-1"), messages)
 
     def _flush(self) -> None:

@@ -13,8 +13,9 @@ from tests.support.clusters import wait_for
 from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent
 from twostroke.cluster.kv_transfer.link import LinkConnector
 from twostroke.cluster.messages import Announcement, KVChunk, Segment
-from twostroke.cluster.network import Network, send
+from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import send
 
 PAGE_BYTES = 4096
 

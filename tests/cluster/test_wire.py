@@ -9,9 +9,10 @@ import zmq
 from twostroke.cluster import messages as m
 from twostroke.cluster import wire
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.network import Network, send
+from twostroke.cluster.network import Network
 from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import send
 
 PARAMS = SamplingParams(seed=2**63 - 1, temperature=0.1 + 0.2, logit_bias=((5, -100.0),), stop_token_ids=(2,))
 JOB = m.Job("r", [1, 2], PARAMS, [3], 1, 12.5, "tcp://127.0.0.1:1", "salt", "parent")
@@ -57,6 +58,24 @@ def mangled_frames(count, seed=0):
 def test_every_message_survives_the_wire():
     assert {type(message) for message in EXAMPLES} == set(get_args(m.Message))
     assert wire.decode(wire.encode(EXAMPLES)) == EXAMPLES
+
+
+def test_the_choices_of_a_prompt_cost_one_copy_of_it():
+    long, other = list(range(10_000)), [7]
+    batch = [m.Admit(m.Job(str(i), prompt, PARAMS)) for i, prompt in enumerate([long] * 50 + [other, other, long])]
+    batch.insert(3, m.Cancel("r", 1))
+    assert wire.decode(wire.encode(batch)) == batch
+    assert len(wire.encode(batch)) < 3 * len(wire.encode(batch[:1]))
+
+
+def test_a_turn_takes_a_bounded_amount_from_a_socket():
+    network = Network(Settings())
+    inbox, sender = network.socket(zmq.PULL), network.socket(zmq.PUSH)
+    inbox.bind("inproc://turns")
+    sender.connect("inproc://turns")
+    for _ in range(5):
+        send(sender, [m.Refused("a" * (wire.BYTES_A_TURN // 2))])
+    assert [len(list(network.receive(inbox))) for _ in range(4)] == [2, 2, 1, 0]
 
 
 def test_a_mangled_frame_is_refused_or_is_a_valid_batch():

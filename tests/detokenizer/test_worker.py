@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.detokenizer.worker import DetokenizerWorker
+from twostroke.detokenizer.worker import REPLAYED_A_STEP, DetokenizerWorker
 from twostroke.text.detokenizer import TokenBytes
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -26,3 +28,23 @@ def test_state_lifetime(byte_level):
     assert "".join(pieces) == "天気🦜" * 100
     assert work.held() == []
     assert all(not value for value in vars(work).values() if type(value) is dict)
+
+
+def test_a_long_replay_holds_up_no_other_sequence(byte_level):
+    vocabulary, sent = TokenBytes.load(byte_level), []
+    outbox = SimpleNamespace(to_router=lambda output: sent.append((output.request, output.text)))
+    work, options, params = DetokenizerWorker(vocabulary, outbox), TextOptions(stop=("never",)), SamplingParams()
+    text = "天気🦜 rains" * 2000
+    *earlier, last = load_tokenizer(byte_level).encode(text).ids
+    for name in ("long", "cancelled"):
+        work.handle(Open(name, 1, [], earlier, 5000, options, params))
+        work.handle(Output(name, 1, len(earlier), [last], "length"))
+    work.handle(Open("short", 1, [], [last], 0, options, params))
+    work.handle(Output("short", 1, 1, [last], "length"))
+    for _ in range(3):
+        work.step()
+    assert [name for name, _ in sent] == ["short"] and len(earlier) > 3 * REPLAYED_A_STEP
+    work.handle(Cancel("cancelled", 1))
+    while work.timeout() == 0:
+        work.step()
+    assert sent[1:] == [("long", text[5000:])] and work.held() == []

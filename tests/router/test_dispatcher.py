@@ -2,28 +2,31 @@
 
 import asyncio
 import contextlib
+import tracemalloc
 
 import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from twostroke.cluster import messages as m
-from twostroke.cluster.network import Network, send
-from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster import wire
+from twostroke.cluster.network import Network
+from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.wire import send
 from twostroke.router.core import dispatcher as dispatching
 from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 
 class Peer:
-    def __init__(self, address, role, name=None, protocol=m.PROTOCOL, required=None, advisory=None):
+    def __init__(self, address, role, name=None, protocol=m.PROTOCOL, required=None, advisory=None, slots=0):
         self.network = Network(Settings())
         self.socket = self.network.socket(zmq.DEALER)
         self.socket.routing_id = (name or role).encode()
         self.network.connect(self.socket, address)
         self.unread = []
         fingerprint = m.Fingerprint(required or {}, advisory or {})
-        self.say(m.Join(protocol, role, name or role, 1, "host", fingerprint, (name or role,), 4096))
+        self.say(m.Join(protocol, role, name or role, 1, "host", fingerprint, (name or role,), 4096, slots=slots))
 
     def say(self, *messages):
         send(self.socket, messages)
@@ -47,12 +50,12 @@ async def until(condition):
 @pytest.fixture
 def serving(tiny_model):
     @contextlib.asynccontextmanager
-    async def start(**settings):
+    async def start(slots=0, **settings):
         settings = Settings(model=str(tiny_model), router="tcp://127.0.0.1:0", heartbeat_timeout=120, **settings)
         dispatcher = dispatching.Dispatcher(settings, "tiny")
         await dispatcher.start()
         assert not dispatcher.healthy
-        decode, detokenizer = (Peer(dispatcher.address, role) for role in ("decode", "detokenizer"))
+        decode, detokenizer = (Peer(dispatcher.address, role, slots=slots) for role in ("decode", "detokenizer"))
         await until(lambda: dispatcher.healthy)
         yield dispatcher, decode, detokenizer
         await dispatcher.stop()
@@ -98,12 +101,97 @@ async def test_a_client_that_stops_reading_gives_up_its_pages_and_loses_no_text(
     async with serving() as (dispatcher, decode, detokenizer):
         stream = dispatcher.submit([ask("r")])
         await decode.hear(m.Admit)
-        detokenizer.say(*(m.Output("r", 0, position, [position], text="x") for position in range(1900)))
+        detokenizer.say(*(m.Output("r", 0, position, [position], text="x") for position in range(3000)))
         assert await decode.hear(m.Cancel) == m.Cancel("r", 0)
-        kept = [text.tokens[0] for text in await stream.read()]
-        assert kept == list(range(dispatching.MOST_UNREAD_EVENTS + 1))
+        kept = []
+        while stream.backlog:
+            kept += (text.tokens[0] for text in await stream.read())
+        assert kept == list(range(len(kept))) and 1000 < len(kept) < 3000
         job = (await decode.hear(m.Admit)).job
         assert (job.attempt, job.output) == (1, kept)
+
+
+@in_loop
+async def test_unread_output_is_capped_in_bytes_for_a_client_however_many_its_sequences(serving):
+    async with serving() as (dispatcher, decode, detokenizer):
+        names = [str(index) for index in range(128)]
+        stream = dispatcher.submit([ask(name) for name in names])
+        scores = [TokenLogprobs(-1.5, tuple((1000 + token, -token / 7) for token in range(20)))]
+        for position in range(60):
+            detokenizer.say(*(m.Output(name, 0, position, [9], logprobs=scores) for name in names))
+        assert {(await decode.hear(m.Cancel)).request for _ in names} == set(names)
+        frame = wire.encode(stream.backlog)
+        tracemalloc.start()
+        copy, (size, _) = wire.decode(frame), tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert dispatching.MOST_UNREAD_BYTES / 2 < size < dispatching.MOST_UNREAD_BYTES
+        assert len(await stream.read()) < len(copy) / 50
+
+
+@in_loop
+async def test_a_client_that_reads_nothing_is_cut_off_after_its_text(serving, monkeypatch):
+    monkeypatch.setattr(dispatching, "MOST_PAUSED_SECONDS", 0)
+    async with serving() as (dispatcher, _, detokenizer):
+        stream = dispatcher.submit([ask("r")])
+        detokenizer.say(m.Output("r", 0, 0, [9], text="x" * 2**20))
+        await until(lambda: not dispatcher.cluster()["requests"])
+        assert len(await stream.read()) == 1
+        with pytest.raises(DispatchError, match="read nothing"):
+            await stream.read()
+
+
+async def admitted(dispatcher, decode):
+    """The jobs that the decode worker has been sent since the last call."""
+    dispatcher.send("decode", m.Dismissed())
+    await decode.hear(m.Dismissed)
+    jobs, decode.unread = [message.job for message in decode.unread if isinstance(message, m.Admit)], []
+    return jobs
+
+
+@in_loop
+async def test_one_client_leaves_slots_for_the_others(serving):
+    async with serving(slots=8) as (dispatcher, decode, detokenizer):
+        stream = dispatcher.submit([ask(name) for name in "abcdefghij"])
+        dispatcher.submit([ask("newcomer")])
+        *own, newcomer = await admitted(dispatcher, decode)
+        assert [job.request for job in own] == list("abcdef")
+        assert dispatcher.cluster()["waiting"] == sample(dispatcher, "vllm:num_requests_waiting") == 11
+        detokenizer.say(m.Output("c", 0, 0, [9], "stop"))
+        await stream.read()
+        [later] = await admitted(dispatcher, decode)
+        assert later.request == "g" and later.arrival > newcomer.arrival
+        stream.close()
+        assert not await admitted(dispatcher, decode)
+        assert dispatcher.cluster()["requests"] == dispatcher.cluster()["waiting"] == 1
+
+
+@in_loop
+async def test_long_prompts_open_in_turn_and_each_travels_once_with_all_its_choices(serving, monkeypatch):
+    monkeypatch.setattr(dispatching, "MOST_OPEN_PROMPT_TOKENS", 2500)
+    async with serving() as (dispatcher, decode, detokenizer):
+        prompts = {"a": [5] * 3000, "b": [6] * 1000, "c": [7] * 1000, "d": [8] * 1000}
+        stream = dispatcher.submit(
+            [
+                SequenceRequest(f"{name}{n}", prompts[name], SamplingParams(), parent=name)
+                for name in prompts
+                for n in "01"
+            ]
+        )
+        for expected in (["a0", "a1"], ["b0", "b1", "c0", "c1"], ["d0", "d1"]):
+            jobs = await admitted(dispatcher, decode)
+            assert [(job.request, job.prompt) for job in jobs] == [(name, prompts[name[0]]) for name in expected]
+            assert jobs[0].prompt is jobs[1].prompt
+            detokenizer.say(*(m.Output(name, 0, 0, [9], "stop") for name in expected))
+            assert len(await stream.read()) == len(expected)
+        assert stream.done
+
+
+@in_loop
+async def test_only_a_prompt_that_cannot_fit_the_pool_is_refused(serving):
+    async with serving() as (dispatcher, _, _):
+        dispatcher.submit([SequenceRequest("fits", [5] * 4095, SamplingParams(max_tokens=32_000))])
+        with pytest.raises(DispatchError, match="4096 tokens can never fit"):
+            dispatcher.submit([SequenceRequest("long", [5] * 4096, SamplingParams(max_tokens=1))])
 
 
 @in_loop

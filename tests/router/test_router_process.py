@@ -49,10 +49,14 @@ def test_text_is_logged_on_request_and_stays_on_its_line(small):
     wait_for(lambda: r"prompt 'one\ntwo\x1b[0m'" in small.log())
 
 
-def test_what_can_never_fit_gets_a_400_at_once(small, frozen):
-    for body in (BODY | {"max_tokens": 2000}, {"prompt": "a" * 2100, "stream": True}):
-        reply = send(small.url, TEXT, body)
-        assert (reply.status, reply.json["error"]["code"]) == (400, "context_length_exceeded")
+def test_a_prompt_that_can_never_fit_gets_a_400_at_once(small, frozen):
+    reply = send(small.url, TEXT, {"prompt": "a" * 2100, "stream": True})
+    assert (reply.status, reply.json["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_an_answer_that_outgrows_the_pool_ends_with_length(small):
+    reply = send(small.url, TEXT, BODY | {"prompt": "a" * 1950, "max_tokens": 32_000}).json
+    assert reply["choices"][0]["finish_reason"] == "length" and 2000 < reply["usage"]["total_tokens"] <= 2049
 
 
 def test_a_full_queue_gets_429_and_the_rest_is_served(small, frozen):

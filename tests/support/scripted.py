@@ -13,6 +13,7 @@ from tests.support.clusters import wait_for
 from twostroke.cluster.messages import Output
 from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.cluster.settings import Settings
+from twostroke.router.api.connection import HttpConnection
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
 from twostroke.router.core.dispatcher import Stream
@@ -88,7 +89,9 @@ class ScriptedCluster:
 def scripted_router(folder, **settings):
     model = ServedModel(Settings(model=str(folder), served_model_name="scripted", **settings))
     cluster = ScriptedCluster(model)
-    config = uvicorn.Config(create_app(model, cluster), log_config=None, lifespan="off", loop="asyncio")
+    config = uvicorn.Config(
+        create_app(model, cluster), log_config=None, lifespan="off", loop="asyncio", http=HttpConnection, ws="none"
+    )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         cluster.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -159,8 +159,8 @@ def test_replaying_the_output_rebuilds_the_state(toy):
 
 
 def test_matcher_follows_overlaps():
-    matcher = StopMatcher("abab")
-    assert [matcher.feed(piece) for piece in ("aba", "bab", "a", "b")] == [0, 1, 0, 1]
+    matcher = StopMatcher(["abab"])
+    assert [matcher.feed(piece) for piece in ("aba", "bab", "a", "b")] == [None, (1, "abab"), None, (1, "abab")]
 
 
 def work_by_thousand(detokenizer, tokens):
@@ -193,3 +193,12 @@ def test_ten_times_the_tokens_cost_ten_times_the_work(byte_level):
     tokens = (toy.ids("We END 天気🦜 rains.\n") * 2000)[:20_000]
     work, _ = work_by_thousand(Detokenizer(toy.vocabulary, stop=["END NOW"]), tokens)
     assert sum(work) / sum(work[:2]) == pytest.approx(10, rel=0.01)
+
+
+def test_many_stop_strings_that_are_all_about_to_match_cost_no_more_than_one(byte_level):
+    toy = ToyTokenizer(byte_level)
+    stops = [f"{'a' * 1000}{index:02}" for index in range(64)]
+    one, many = (
+        work_by_thousand(Detokenizer(toy.vocabulary, stop=stops[:count]), toy.spelled("a" * 2000)) for count in (1, 64)
+    )
+    assert one == many and "".join(many[1]) == "a" * 1000

@@ -1,6 +1,7 @@
 """Log-probabilities in OpenAI's two layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import starmap
 
 from typing_extensions import TypedDict
 
@@ -21,7 +22,7 @@ class ChosenLogprob(TopLogprob):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[ChosenLogprob]
+    content: Iterable[ChosenLogprob]  # made as it is written: a million of them would take 400 MB
     refusal: None
 
 
@@ -37,11 +38,10 @@ def chat_logprobs(vocabulary: TokenBytes, tokens: Sequence[int], entries: Sequen
         spelled = vocabulary[token]
         return {"token": spelled.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(spelled)}
 
-    content: list[ChosenLogprob] = [
-        {**describe(token, entry.logprob), "top_logprobs": [describe(*alternative) for alternative in entry.top]}
-        for token, entry in zip(tokens, entries, strict=True)
-    ]
-    return {"content": content, "refusal": None}
+    def chosen(token: int, entry: TokenLogprobs) -> ChosenLogprob:
+        return {**describe(token, entry.logprob), "top_logprobs": [describe(*alternative) for alternative in entry.top]}
+
+    return {"content": starmap(chosen, zip(tokens, entries, strict=True)), "refusal": None}
 
 
 class LogprobColumns:

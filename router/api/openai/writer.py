@@ -1,7 +1,7 @@
 """What the responses of chat and text completions share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from twostroke.cluster.messages import Output
 from twostroke.router.api.errors import ErrorBody
 from twostroke.router.api.protocol import StreamOptions
-from twostroke.router.api.response import ResponseWriter, dump
+from twostroke.router.api.response import ResponseWriter, dump, dump_in_pieces
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
 
@@ -53,6 +53,7 @@ class OpenAiWriter(ResponseWriter):
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
         self._token_ids = bool(request.body.return_token_ids)
+        self._scores_prompt = request.sequences[0].params.prompt_logprobs is not None
         self._user_stop_ids = request.body.stop_token_ids or ()
         self._envelope: Envelope = {"id": self.id, "created": self.created, "model": model.name}
         # All chunks start and end alike, so that most need only their text encoded.
@@ -63,6 +64,19 @@ class OpenAiWriter(ResponseWriter):
     def _empty_chunk(self) -> Mapping[str, object]:
         """A chunk whose last field is an empty list of choices."""
 
+    @abstractmethod
+    def _choice(self, index: int, output: Output) -> ChoiceDetails:
+        """One of the choices of a whole body."""
+
+    def _pieces(self, results: list[Output]) -> Iterator[str]:
+        """Choice by choice, since each may repeat the prompt."""
+        before, opening, after = dump(self._body([])).partition('"choices":[')
+        yield before + opening
+        for index, output in enumerate(results):
+            yield "," if index else ""
+            yield from dump_in_pieces(self._choice(index, output))
+        yield after
+
     def end(self) -> str:
         return self._chunk_start + self._usage_end() + _LAST_EVENT if self._final_usage else _LAST_EVENT
 
@@ -70,7 +84,8 @@ class OpenAiWriter(ResponseWriter):
         return f"data: {dump(error)}\n\n{_LAST_EVENT}"
 
     def _chunk(self, choice: ChoiceDetails) -> str:
-        return self._chunk_start + dump(choice) + (self._usage_end() if self._running_usage else self._chunk_end)
+        text = "".join(dump_in_pieces(choice)) if self._scores_prompt else dump(choice)
+        return self._chunk_start + text + (self._usage_end() if self._running_usage else self._chunk_end)
 
     def _usage_end(self) -> str:
         return f'],"usage":{dump(self._usage())}}}\n\n'
