@@ -6,7 +6,6 @@ received. It decodes, with whatever drafts the policy picks, until it ends or an
 
 import itertools
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 from twostroke.cluster.messages import Dropped, Failed, FailureCode, Finish, Job, Output, Reserved, Started
@@ -14,7 +13,7 @@ from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.runner.plan import Executor, PendingStep
-from twostroke.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from twostroke.engine.sampling.grammar import Grammar, GrammarPool
 from twostroke.engine.sampling.logits_processor import LogitsProcessor, needs_processor
 from twostroke.engine.sampling.sampler import Sampled, add_sampling_hooks, has_nan
 from twostroke.engine.scheduler import ScheduledBatch, Scheduler
@@ -46,17 +45,17 @@ class Engine:
         overlap: bool = False,
         cache_pages: int | None = None,
         hash_seed: bytes = b"",
-        grammars: GrammarCompiler | None = None,
+        grammars: GrammarPool | None = None,
     ) -> None:
         self.executor, self.policy, self.overlap = executor, policy, overlap
         self.cache = KVCacheManager(executor.layout, cache_pages, hash_seed)
         self.requests: dict[str, Request] = {}  # at most one attempt of each
-        self.compiling: dict[Request, Future[Grammar]] = {}  # these join the scheduler's queue afterwards
         self.counters = Counters(accepted_per_position=[0] * (policy.longest if policy else 0))
         self._scheduler = Scheduler(executor, self.cache, policy)
         self.max_length, self.slots = self._scheduler.max_length, self._scheduler.slots
         self._grammars = grammars
-        self._constrained = 0  # requests with a grammar
+        self._constrained: dict[Request, Grammar] = {}
+        self._compiling: set[Request] = set()  # these join the scheduler's queue once they have a mask
         self._events: list[tuple[Job, Event]] = []
         self._in_flight: InFlightBatch | None = None
         self._stuck = False  # the last step found nothing to run, and nothing has happened since
@@ -80,7 +79,6 @@ class Engine:
         if params.prompt_logprobs is not None and not job.output:
             request.prompt_logprobs = []
         self.requests[job.request] = request
-        self._constrained += params.grammar is not None
         self._stuck = False
         if reason := request.fault(self.executor.vocab_size, self.max_length):
             self._fail(request, reason)
@@ -104,7 +102,8 @@ class Engine:
         if previous and not overlap:
             self._update(previous)
             previous = None
-        self._collect_grammars()
+        if self._constrained:
+            self._collect_masks()
         batch = self._scheduler.schedule()
         self._report_scheduling()
         self._stuck = batch is None and previous is None and not self._scheduler.more_to_admit
@@ -132,7 +131,8 @@ class Engine:
         _, finish = request.append([first_token])
         if finish:  # the prefill worker didn't see the end, so its pool is the larger
             self._finish_empty(request, finish)
-        elif self._advance_grammar(request, [first_token]):
+        else:
+            self._advance_grammar(request, [first_token])
             self._scheduler.start_decode(request)
 
     def prefill_here(self, request: Request) -> None:
@@ -148,15 +148,22 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        """Whether `step` would do nothing. While a grammar is `compiling`, that may change with no call."""
+        """Whether `step` would do nothing. While it `awaits_masks`, that may change with no call."""
         if self._events or self._in_flight or (self.requests and not self._stuck):
             return False
-        return not any(future.done() for future in self.compiling.values())
+        if self._grammars and self._constrained:
+            self._grammars.poll()
+        awaited = (grammar for request, grammar in self._constrained.items() if not request.row_limit)
+        return not any(grammar.settled for grammar in awaited)
+
+    @property
+    def awaits_masks(self) -> bool:
+        return any(not request.row_limit for request in self._constrained)
 
     def gauges(self) -> Gauges:
         pool, running = self.cache.pools[0], len(self._scheduler.running)
         drift = self.policy.drift() if self.policy else (0.0, 0.0, False)
-        waiting = len(self._scheduler.waiting) + len(self.compiling)
+        waiting = len(self._scheduler.waiting) + len(self._compiling)
         return Gauges(running, waiting, pool.used, pool.cached, pool.total, self._draft_length, *drift)
 
     def close(self) -> None:
@@ -172,18 +179,23 @@ class Engine:
         if params.grammar is None:
             self._scheduler.enqueue(request)
         elif self._grammars:
-            self.compiling[request] = self._grammars.compile(params.grammar, request.job.output)
+            assert request.logits_processor is not None
+            grammar = self._grammars.open(params.grammar, request.job.output)
+            self._constrained[request] = request.logits_processor.grammar = grammar
+            self._compiling.add(request)
+            request.row_limit = 0
         else:
             self._fail(request, "this engine has no tokenizer, which a grammar needs")
 
-    def _collect_grammars(self) -> None:
-        for request in [request for request, future in self.compiling.items() if future.done()]:
-            assert request.logits_processor is not None
-            try:
-                request.logits_processor.grammar = self.compiling.pop(request).result()
-            except GrammarError as error:
-                self._fail(request, str(error))
-            else:
+    def _collect_masks(self) -> None:
+        assert self._grammars is not None
+        self._grammars.begin_step()
+        for request, grammar in list(self._constrained.items()):
+            request.row_limit = grammar.row_limit
+            if grammar.error:
+                self._fail(request, grammar.error)
+            elif request.row_limit and request in self._compiling:
+                self._compiling.remove(request)
                 self._scheduler.enqueue(request)
 
     def _report_scheduling(self) -> None:
@@ -248,6 +260,9 @@ class Engine:
     def _emit(self, request: Request, choice: DraftChoice, run: list[int], sampled: Sampled | None) -> Output | None:
         """Report a run of tokens; None if the request failed in its place."""
         request.in_flight -= 1
+        unmasked = sampled is not None and len(run) > sampled.rows  # the drafts' masks came too late
+        if sampled:
+            run = run[: sampled.rows]
         job, position = request.job, request.output_length
         tokens, finish = request.append(run)
         accepted = min(len(run) - 1, len(tokens))
@@ -257,17 +272,17 @@ class Engine:
         if NO_TOKEN in tokens or (sampled and has_nan(output.logprobs, request.prompt_logprobs)):
             self._fail(request, NAN_LOGITS, "nan_logits")
             return None
-        if sampled:
-            if sampled.error or len(tokens) > sampled.rows:
-                self._fail(request, sampled.error or "the grammar is too complex to follow")
-                return None
-            if not finish and not self._advance_grammar(request, tokens):
-                return None
         self._events.append((job, output))
         self.counters.generation_tokens += len(tokens)
         self.cache.publish(request.kv, request.tokens, len(request.tokens) - 1)
         if finish:
             self._forget(request)
+        elif not request.prefill_only:
+            self._advance_grammar(request, tokens)
+            if unmasked:  # the device has gone on without them, so the request starts again from its cached pages
+                self._scheduler.remove(request)
+                request.phase, request.remote = Phase.WAITING, False
+                self._compiling.add(request)
         return output
 
     def _count_verification(self, drafted: int, accepted: int) -> None:
@@ -279,15 +294,10 @@ class Engine:
         for position in range(accepted):
             counters.accepted_per_position[position] += 1
 
-    def _advance_grammar(self, request: Request, tokens: list[int]) -> bool:
-        """False if that failed the request."""
-        if request.logits_processor and request.logits_processor.grammar:
-            try:
-                request.logits_processor.grammar.advance(tokens)
-            except GrammarError as error:
-                self._fail(request, str(error))
-                return False
-        return True
+    def _advance_grammar(self, request: Request, tokens: list[int]) -> None:
+        if grammar := self._constrained.get(request):
+            grammar.advance(tokens)
+            request.row_limit = 0
 
     def _finish_empty(self, request: Request, finish: Finish) -> None:
         self._forget(request)
@@ -299,8 +309,8 @@ class Engine:
 
     def _forget(self, request: Request) -> None:
         del self.requests[request.job.request]
-        self._constrained -= request.params.grammar is not None
-        if future := self.compiling.pop(request, None):
-            future.cancel()
+        if grammar := self._constrained.pop(request, None):
+            self._compiling.discard(request)
+            grammar.close()
         self._scheduler.remove(request)
         self._stuck = False

@@ -1,5 +1,6 @@
 """A request as the scheduler and the draft policy see it."""
 
+import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -40,6 +41,7 @@ class Request:
     planned: int = 0  # the slot's length once the steps in flight end, if all their drafts are accepted
     in_flight: int = 0  # steps not read yet that emit at least a token
     room: int = 0  # the most drafts that this step can verify for it
+    row_limit: int = sys.maxsize  # for which its grammar has masks in time; 0 while it waits for the first
 
     logits_processor: LogitsProcessor | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # gathered while its prompt is scored

@@ -183,6 +183,7 @@ class Scheduler:
                 self._grow(request, min(request.planned + self._executor.limits.rows, len(request.tokens)))
             elif request.phase is Phase.DECODE and len(request.tokens) + request.in_flight < request.end:
                 end = self._grow(request, min(request.planned + self._lookahead, self.max_length - 1))
+                end = min(end, request.planned + request.row_limit)
                 if end > request.planned:
                     request.room = min(end - request.planned - 1, self._drafts)
                     decoding.append(request)

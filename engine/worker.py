@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster import messages as m
 from twostroke.cluster.kv_transfer.connector import KVConnector, TransferEvent
 from twostroke.cluster.kv_transfer.process_group import confine_nccl
@@ -20,12 +19,13 @@ from twostroke.engine.engine import Engine, Event
 from twostroke.engine.executor.start import open_connector, start_executor
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.runner.plan import Executor
-from twostroke.engine.sampling.grammar import GrammarCompiler
+from twostroke.engine.sampling.grammar import GrammarPool
 from twostroke.engine.stats import Counters, Gauges
+from twostroke.text.grammar.launcher import launcher_for
 
 log = logging.getLogger(__name__)
 
-COMPILE_POLL_SECONDS = 0.005
+MASK_POLL_SECONDS = 0.002
 # A GPU's pool is paid for in advance. A CPU pays for each page as it is first used, so there the cache has a limit.
 CPU_CACHE_BYTES = 256 * 2**20
 
@@ -84,7 +84,7 @@ class Worker:
     def timeout(self) -> float | None:
         if not self.engine.idle:
             return 0.0
-        return COMPILE_POLL_SECONDS if self.engine.compiling else None
+        return MASK_POLL_SECONDS if self.engine.awaits_masks else None
 
     def held(self) -> list[m.Held]:
         requests = self.engine.requests.values()
@@ -112,8 +112,7 @@ def make_engine(
     elif executor.kernels.device.type == "cpu" and settings.kv_tokens is None:
         page_bytes = sum(group.page_bytes for group in executor.layout.groups)
         cache_pages = max(CPU_CACHE_BYTES // page_bytes, executor.limits.tokens // PAGE_TOKENS)
-    checkpoint = Checkpoint.open(settings.model, weights=False)
-    grammars = GrammarCompiler(checkpoint.folder, executor.vocab_size, checkpoint.eos_token_ids)
+    grammars = GrammarPool(launcher_for(settings.model), executor.vocab_size)
     seed = hash_seed(executor.identity.fingerprint)
     return Engine(executor, policy, overlap=overlap, cache_pages=cache_pages, hash_seed=seed, grammars=grammars)
 
@@ -122,8 +121,11 @@ def run_worker(settings: Settings, role: m.Role, build: Callable[[Settings], Eng
     """Load the engine, open the KV connector, join the cluster, and serve until dismissed."""
     loop = MemberLoop(settings, role)
     confine_nccl(loop.network.host)
+    grammars = launcher_for(settings.model)
+    grammars.start()  # it loads its tokenizer while the weights load
     engine = build(settings)
     try:
+        grammars.wait_until_loaded()
         connector = open_connector(settings, engine.executor, loop.network, loop.wake)
         identity, pages = engine.executor.identity, engine.gauges().pages_total
         if settings.prefix_cache_tokens is not None:
@@ -136,6 +138,7 @@ def run_worker(settings: Settings, role: m.Role, build: Callable[[Settings], Eng
         loop.run(kind(engine, connector, loop), join)
     finally:
         engine.close()
+        grammars.stop()
     # Nothing wakes a link's thread that waits inside Gloo, and one that returns while Python shuts down aborts it.
     logging.shutdown()
     sys.stderr.flush()

@@ -21,6 +21,7 @@ from twostroke.router.api.connection import HttpConnection
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
 from twostroke.router.core.dispatcher import Dispatcher
+from twostroke.text.grammar.launcher import launcher_for
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,9 @@ def run(settings: Settings) -> None:
     sys.setswitchinterval(0.001)  # the event loop needs the GIL several times for each token
     _allow_many_connections()
     with _listen(settings.host, settings.port) as listener:
-        uvloop.run(_serve(settings, ServedModel(settings), listener))
+        model = ServedModel(settings)
+        launcher_for(settings.model).start()  # or the first grammar would wait for its tokenizer
+        uvloop.run(_serve(settings, model, listener))
 
 
 async def _serve(settings: Settings, model: ServedModel, listener: socket.socket) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.engine.runner.plan import Logits, Plan, PlanEntry
-from twostroke.engine.sampling.grammar import GrammarError
 from twostroke.engine.sampling.logits_processor import LogitsProcessor
 
 
@@ -51,7 +50,6 @@ class Sampled:
     entry: PlanEntry
     first_row: int  # within the step's logits
     rows: int = 0  # that were processed
-    error: str | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: Logprobs | None = None
 
@@ -83,10 +81,7 @@ def _before_sampling(parts: Sequence[Sampled], logits: Logits) -> None:
         values = logits.values[sampled]
         if params.logprobs is not None:
             part.logprobs = Logprobs(values, params.logprobs)
-        try:
-            part.rows = part.processor.process(values, logits.positions[sampled].unsqueeze(1), tokens[: part.reach])
-        except GrammarError as error:
-            part.error = str(error)
+        part.rows = part.processor.process(values, logits.positions[sampled].unsqueeze(1), tokens[: part.reach])
 
 
 def _after_sampling(parts: Sequence[Sampled], logits: Logits) -> None:

@@ -1,12 +1,14 @@
 """Structured output: writes the llguidance grammar that a request asks for, and checks it before any worker sees it."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
-import sys
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgpack
 from pydantic_core import from_json
 from tokenizers import Tokenizer
 
@@ -14,20 +16,14 @@ from twostroke.router.api import limits
 from twostroke.router.api.body import is_too_deep
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.protocol import GenerationRequest, StructuredOutputs
+from twostroke.router.core.sequence import DispatchError
+from twostroke.text.grammar.launcher import COMPILE_SECONDS, TOO_DEAR, Launcher, Say
+from twostroke.text.grammar.rules import json_rule as json_rule
+from twostroke.text.grammar.rules import lark_rule as lark_rule
 
-# With free white space, a model can fill its whole answer with it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_CHILD = f"""
-import resource, sys
-from llguidance import LLMatcher
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_CPU, ({limits.GRAMMAR_SECONDS}, {limits.GRAMMAR_SECONDS}))
-resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-failed, messages = LLMatcher.validate_grammar_with_warnings(sys.stdin.buffer.read().decode())
-sys.stdout.buffer.write(messages[0].encode() if failed else b"")
-"""
 _REMEMBERED = 4096
-_CHILDREN = 4
+_QUICK_COMPILES = 32  # at once, and beside them:
+_SLOW_COMPILES = 4
 
 
 class Constraint(NamedTuple):
@@ -40,18 +36,24 @@ def requested_constraint(body: GenerationRequest) -> Constraint | None:
     schemas = {"guided_json": body.guided_json, "structured_outputs.json": outputs.json_}
     if outputs.json_object:
         schemas["structured_outputs.json_object"] = {"type": "object"}
-    if response_format and response_format.type == "json_object":
-        schemas["response_format"] = {"type": "object"}
-    elif response_format and response_format.type == "json_schema":
-        if response_format.json_schema is None:
+    lenient = None
+    if response_format and response_format.type != "text":
+        named = response_format.json_schema
+        if named is None and response_format.type == "json_schema" and response_format.schema_ is None:
             raise invalid("response_format.json_schema", "Field required", "missing_parameter")
-        schemas["response_format"] = response_format.json_schema.schema_
+        given = (named and named.schema_, response_format.schema_, {"type": "object"})
+        schemas["response_format"] = next(schema for schema in given if schema is not None)
+        lenient = "response_format" if named and not named.strict else None  # the other fields have no such switch
     patterns = {"guided_regex": body.guided_regex, "structured_outputs.regex": outputs.regex}
     choices = {"guided_choice": body.guided_choice, "structured_outputs.choice": outputs.choice}
     found = [
-        *(Constraint(name, json_rule(_parsed(name, schema))) for name, schema in schemas.items() if schema is not None),
-        *(Constraint(name, _regex(pattern)) for name, pattern in patterns.items() if pattern is not None),
-        *(Constraint(name, " | ".join(map(quote, words))) for name, words in choices.items() if words is not None),
+        *(
+            Constraint(name, json_rule(_parsed(name, schema), strict=name != lenient))
+            for name, schema in schemas.items()
+            if schema is not None
+        ),
+        *(Constraint(name, regex_rule(pattern)) for name, pattern in patterns.items() if pattern is not None),
+        *(Constraint(name, _choice_rule(words)) for name, words in choices.items() if words is not None),
     ]
     if len(found) > 1:
         raise invalid(found[0].param, f"can't be combined with {found[1].param}")
@@ -72,13 +74,13 @@ def whole_grammar(
     start = "start: answer"
     if reasoning_tags is not None:
         opening, closing = reasoning_tags
-        if token := _added_token(closing, tokenizer):
+        if token := added_token(closing, tokenizer):
             thought = f"THOUGHT? {token}\nTHOUGHT: /(?s:.+)/ & ~(/(?s:.*)/ {quote(closing)} /(?s:.*)/)"
         else:
             thought = f"text\ntext[lazy]: /(?s:.*)/ {quote(closing)}"
         reasoning = r"thought /\n{1,2}/?"
         if not in_reasoning:
-            reasoning = rf'("\n"? {_added_token(opening, tokenizer) or quote(opening)} {reasoning})?'
+            reasoning = rf'("\n"? {added_token(opening, tokenizer) or quote(opening)} {reasoning})?'
         start = f"start: {reasoning} answer\nthought: {thought}"
     lark = f"{start}\nanswer: {constraint.lark}\n"
     if len(lark) > limits.GRAMMAR_LENGTH:
@@ -86,7 +88,7 @@ def whole_grammar(
     return Constraint(constraint.param, lark)
 
 
-def _added_token(text: str, tokenizer: Tokenizer) -> str | None:
+def added_token(text: str, tokenizer: Tokenizer) -> str | None:
     token = tokenizer.token_to_id(text)
     return f"<[{token}]>" if token in tokenizer.get_added_tokens_decoder() else None
 
@@ -101,13 +103,14 @@ def _parsed(param: str, schema: dict[str, Any] | str) -> dict[str, Any]:
     return parsed
 
 
-def json_rule(schema: dict[str, Any], *, strict: bool = True, where: str = "") -> str:
-    """A keyword that can't be enforced is skipped, or if `strict` refused. A refusal starts with `where`."""
-    options = _JSON_STYLE | {"lenient": not strict}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+def _choice_rule(words: list[str]) -> str:
+    """One terminal: each alternative of a rule would cost the parser an item at every token."""
+    if not any(words):
+        return '""'
+    return f"CHOICE{'?' * ('' in words)}\nCHOICE: {' | '.join(map(quote, filter(None, words)))}"
 
 
-def _regex(pattern: str) -> str:
+def regex_rule(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, use_ascii='d')}/" if pattern else '""'
@@ -117,37 +120,66 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
+@dataclass
+class _Compile:
+    task: asyncio.Task[str]
+    waiters: int = 0
+
+
 class GrammarCheck:
-    """Compiles each grammar once in a child process.
+    """Compiles each grammar once, just as a worker will, so that a bad one is refused before its response starts."""
 
-    The compiler is native code, which a hostile grammar can keep busy or run out of stack. The child takes that harm.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._problems: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's hash; empty for a good one
-        self._children = asyncio.Semaphore(_CHILDREN)
+        self._compiles: dict[bytes, _Compile] = {}
+        self._quick = asyncio.Semaphore(_QUICK_COMPILES)
+        self._slow = asyncio.Semaphore(_SLOW_COMPILES)
 
     async def check(self, grammar: Constraint) -> None:
-        source = grammar.lark.encode()
-        key = hashlib.sha256(source).digest()
-        if key not in self._problems:
-            async with self._children:
-                if key not in self._problems:
-                    self._problems[key] = await _compile(source)
-        self._problems.move_to_end(key)
-        problem = self._problems[key]
+        """The compile is stopped once all who wait for it have been cancelled."""
+        key = hashlib.sha256(grammar.lark.encode()).digest()
+        problem = self._problems.pop(key) if key in self._problems else await self._shared(key, grammar.lark)
+        self._problems[key] = problem
         if len(self._problems) > _REMEMBERED:
             self._problems.popitem(last=False)
         if problem:
             raise invalid(grammar.param, problem, "invalid_grammar")
 
+    async def _shared(self, key: bytes, source: str) -> str:
+        if key not in self._compiles:
+            self._compiles[key] = _Compile(asyncio.create_task(self._compile(source)))
+        shared = self._compiles[key]
+        shared.waiters += 1
+        try:
+            return await asyncio.shield(shared.task)
+        finally:
+            shared.waiters -= 1
+            if not shared.waiters:
+                self._compiles.pop(key).task.cancel()
 
-async def _compile(source: bytes) -> str:
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-c", _CHILD, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
-    )
-    output, _ = await child.communicate(source)
-    if child.returncode:
-        return f"the grammar compiler failed on it, or needed more than {limits.GRAMMAR_SECONDS} s and 1 GiB"
-    return output.decode().strip().partition("\n")[0][:500]
+    async def _compile(self, source: str) -> str:
+        """A compile that proves slow starts anew in a lane of its own, so that the quick ones never wait for it."""
+        async with self._quick:
+            problem = await self._run(source, until=(Say.COMPILED, Say.REFUSED, Say.SLOW))
+        if problem is None:
+            async with self._slow:
+                problem = await self._run(source, until=(Say.COMPILED, Say.REFUSED))
+        return problem or ""
+
+    async def _run(self, source: str, until: tuple[Say, ...]) -> str | None:
+        """What is wrong with the grammar, which may be nothing. None if it is too slow to tell."""
+        part, messages, loop = None, msgpack.Unpacker(), asyncio.get_running_loop()
+        with contextlib.suppress(OSError), self._launcher.launch() as connection:
+            connection.setblocking(False)
+            await loop.sock_sendall(connection, msgpack.packb([source, COMPILE_SECONDS]))
+            while data := await loop.sock_recv(connection, 2**16):
+                messages.feed(data)
+                for kind, value in messages:
+                    if kind == Say.AT:
+                        part = value
+                    elif kind in until:
+                        return None if kind == Say.SLOW else value or ""
+        if part is None:
+            raise DispatchError(503, "unavailable", "no process could be started for the grammar", retry_after=1)
+        return f"{part}: {TOO_DEAR}" if part else TOO_DEAR

@@ -22,6 +22,7 @@ from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.core.dispatcher import Dispatcher
 from twostroke.router.core.sequence import DispatchError
+from twostroke.text.grammar.launcher import launcher_for
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class PostHandler:
     def __init__(self, model: ServedModel, dispatcher: Dispatcher) -> None:
         self._model = model
         self._dispatcher = dispatcher
-        self._grammars = GrammarCheck()
+        self._grammars = GrammarCheck(launcher_for(model.settings.model))
         self._lanes: dict[int, ThreadPoolExecutor] = {}
         self._free_bytes = max(limits.BODIES_BYTES, 2 * _HEADROOM * model.settings.max_body_bytes)
 

@@ -34,6 +34,5 @@ TEMPLATE_SECONDS_A_TEXT = 0.001  # on top of that, for each text in it
 TEMPLATE_SECONDS_IN_ALL = 10.0
 GRAMMAR_LENGTH = 2**20
 GRAMMAR_CHOICES = 10_000
-GRAMMAR_SECONDS = 10  # of processor time, to compile
 LARGE_BODY = 2**16  # bytes, above which a body must find room among the others
 BODIES_BYTES = 2**30  # of all bodies that are arriving or wait to be prepared

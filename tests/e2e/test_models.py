@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.clusters import is_running, start_cluster, wait_for
+from tests.support.grammars import LAUNCHER
 from tests.support.runners import oracle_greedy, some_tokens
 from tests.support.tiny import write_head
 from tests.support.tiny_drafts import write_dspark, write_eagle3
@@ -71,7 +72,7 @@ def test_greedy_tokens_match_transformers(family, tmp_path, name, kind, settings
 
 
 def ranks_of(worker):
-    return psutil.Process(worker["pid"]).children()
+    return [child for child in psutil.Process(worker["pid"]).children() if LAUNCHER not in child.cmdline()]
 
 
 def test_two_ranks_hand_off_to_their_twins_and_live_and_die_together(tiny_model, tmp_path):

@@ -9,6 +9,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.grammars import multiples, record
 from twostroke.text.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -16,10 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says 
 HI = [{"role": "user", "content": "Hi"}]
 WORD = {"type": "string", "maxLength": 8}
 DIGIT = {"type": "integer", "minimum": -9, "maximum": 9}
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 SCHEMAS = [
@@ -45,8 +42,8 @@ TOOLS = [
 PARAMETERS = {tool["function"]["name"]: tool["function"].get("parameters", record()) for tool in TOOLS}
 
 
-def as_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def as_format(schema, strict=None):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
 
 
 @pytest.fixture
@@ -81,6 +78,32 @@ def test_the_clients_own_parsing(client):
     assert isinstance(response.choices[0].message.parsed, Pet)
 
 
+@pytest.mark.parametrize("place", [{"schema": SCHEMAS[1]}, {"json_schema": {"schema": SCHEMAS[1]}}])
+def test_a_schema_beside_json_object_is_enforced(chat, place):
+    for choice in chat(response_format={"type": "json_object"} | place, n=3).choices:
+        jsonschema.validate(json.loads(choice.message.content), SCHEMAS[1])
+
+
+def test_a_json_schema_format_without_a_schema_gives_an_object(chat):
+    choices = chat(response_format={"type": "json_schema", "json_schema": {"name": "a"}}, n=3, max_tokens=2).choices
+    assert all(choice.message.content.startswith("{") for choice in choices)
+
+
+@pytest.mark.parametrize("count", [2100, 10_000])
+def test_thousands_of_choices(chat, count):
+    words = [f"{index * 7919:x} is the label of class {index}" for index in range(count)]
+    assert all(choice.message.content in words for choice in chat(extra_body={"guided_choice": words}, n=2).choices)
+
+
+def test_a_tool_with_patterns_and_bounds_as_generators_write_them(chat):
+    address = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$", "maxLength": 6}
+    number = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    schema = record(to=address, id=number, path=WORD | {"pattern": r"^[^\0]*$"})
+    tools = [{"type": "function", "function": {"name": "send", "parameters": schema}}]
+    for choice in chat(tools=tools, tool_choice="required", parallel_tool_calls=False, n=3).choices:
+        jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), schema)
+
+
 def test_json_object(chat, tiny_model):
     closers = dict.fromkeys(load_tokenizer(tiny_model).encode('"}').ids, 6)
     choices = chat(response_format={"type": "json_object"}, logit_bias=closers, n=4, max_tokens=300).choices
@@ -109,8 +132,9 @@ def test_regex_and_choice(client, fields, pattern):
         {"response_format": as_format({"$ref": "#/$defs/absent"})},
         {"response_format": as_format({"$ref": "#"})},
         {"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})},
-        {"response_format": as_format({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}})},
+        {"response_format": as_format({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, True)},
         {"guided_json": "{"},
+        {"guided_json": multiples(16), "n": 2},
         {"guided_regex": "(a"},
         {"guided_regex": "(" * 20_000 + "a" + ")" * 20_000},
         {"guided_regex": "a", "guided_choice": ["a"]},

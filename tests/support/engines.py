@@ -149,7 +149,7 @@ class Pair:
     def finish(self):
         while self.busy:
             if all(worker.engine.idle for worker in self.workers):
-                time.sleep(0.001 * bool(self.decode.engine.compiling))
+                time.sleep(0.001 * any(worker.engine.awaits_masks for worker in self.workers))
             self.step()
             while self.prefill and self.prefill.connector.saved:
                 self.deliver()

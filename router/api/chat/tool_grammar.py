@@ -10,8 +10,7 @@ from twostroke.router.api.chat.json_arguments import dump
 from twostroke.router.api.chat.tagged_arguments import KEY, STRINGS, Tags, argument_kinds, referent
 from twostroke.router.api.chat.tool_formats import INPUT_END, INPUT_START, MARK, NAME, Frame, ToolFormat
 from twostroke.router.api.chat.tools import AnyTool, CustomTool, Function
-from twostroke.router.api.grammar import Constraint, json_rule, quote
-from twostroke.router.api.grammar import _regex as regex_rule
+from twostroke.router.api.grammar import Constraint, json_rule, lark_rule, quote, regex_rule
 
 _ANY = "/(?s:.*)/"
 _NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
@@ -188,7 +187,9 @@ def _custom_input(tool: AnyTool) -> str | None:
     if not isinstance(tool, CustomTool) or tool.grammar is None:
         return None
     definition = tool.grammar.definition
-    rule = regex_rule(definition) if tool.grammar.syntax == "regex" else f"%lark {{\n{definition}\n}}"
+    rule = (
+        regex_rule(definition) if tool.grammar.syntax == "regex" else lark_rule(definition, where=f"tool {tool.name!r}")
+    )
     return f"{quote(INPUT_START)} {rule} {quote(INPUT_END)}?"
 
 
