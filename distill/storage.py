@@ -71,7 +71,10 @@ class AnswerStore:
             raise UserError(f"the answers in {folder} lack the layers' states that this kind of head reads: {advice}")
 
     def __contains__(self, block: int) -> bool:
-        return self._path(block).exists()
+        try:
+            return "lengths" in read_tensors(self._path(block))
+        except UserError:  # a damaged block is answered again, like a missing one
+            return False
 
     def write(self, block: int, answers: Sequence[TargetAnswer]) -> None:
         if not answers:

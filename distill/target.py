@@ -58,7 +58,8 @@ class Target:
     def layer_config(self, intermediate_size: int) -> dict[str, Any]:
         """The transformers config of a one-layer model with the target's attention shape and rope."""
         shared = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
-        return {key: self.config[key] for key in (*shared, "bos_token_id", "eos_token_id") if key in self.config} | {
+        others = ("original_max_position_embeddings", "bos_token_id", "eos_token_id")
+        return {key: self.config[key] for key in (*shared, *others) if key in self.config} | {
             "num_hidden_layers": 1,
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,

@@ -70,8 +70,6 @@ def architecture(config: Config, layers: Iterable[LayerSpec], mtp_layers: int = 
         raise config.fault(f"the activation {values.shown(config.get('hidden_act'))} is not supported, only silu")
     if config.get("per_layer_config"):
         raise config.fault("per_layer_config is not supported: the layers must share their settings")
-    if not config.switch("is_causal", True):
-        raise config.fault("is_causal is false, and only causal models are supported")
     return Architecture(
         hidden=config.whole("hidden_size"),
         vocab=config.whole("vocab_size"),

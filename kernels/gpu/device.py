@@ -13,6 +13,8 @@ import torch
 import triton
 from torch import Tensor
 
+from twostroke.kernels.gpu.cache import CheckedCache
+
 Action = Callable[[], object]
 
 
@@ -107,6 +109,7 @@ class Cuda(Device):
         super().__init__()
         self.place = torch.device("cuda", index)
         torch.cuda.set_device(self.place)
+        triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache  # TRITON_CACHE_MANAGER's
         driver = triton.runtime.driver.active
         target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
         name = torch.cuda.get_device_name(index)

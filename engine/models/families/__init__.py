@@ -27,4 +27,6 @@ def describe(config: Config) -> Architecture:
     if family not in FAMILIES or (classes and not classes[0].endswith("ForCausalLM") and classes[0].lower() != bare):
         named = f"{shown(classes[0])} (model_type {shown(model_type)})" if classes else shown(model_type)
         raise config.fault(f"the architecture {named} is not supported, only causal models of {', '.join(FAMILIES)}")
+    if not config.switch("is_causal", True):
+        raise config.fault("is_causal is false, and only causal models are supported")
     return FAMILIES[family](config)
