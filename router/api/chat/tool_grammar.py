@@ -188,7 +188,7 @@ def _custom_input(tool: AnyTool) -> str | None:
         return None
     definition = tool.grammar.definition
     rule = (
-        regex_rule(definition) if tool.grammar.syntax == "regex" else lark_rule(definition, where=f"tool {tool.name!r}")
+        regex_rule(definition) if tool.grammar.syntax == "regex" else lark_rule(definition, where=_where(tool.function))
     )
     return f"{quote(INPUT_START)} {rule} {quote(INPUT_END)}?"
 
