@@ -19,9 +19,12 @@ from llguidance import LLMatcher, LLTokenizer
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.text.grammar.compiler import Compiler, reason
 from twostroke.text.grammar.launcher import MASK_SECONDS, MEMORY_BYTES, Ask, GrammarError, Say
-from twostroke.text.tokenizer import load_spec
+from twostroke.text.grammar.rules import json_rule
+from twostroke.text.tokenizer import eos_token_ids, load_spec
 
 QUICK_SECONDS = 0.25  # of processor time. A longer compile gives way to other work
+# What a first compile sets up is then inherited.
+_WARM_UP = "start: " + json_rule({"properties": {"a": {"type": "string", "pattern": "a"}, "b": {"$ref": "#"}}})
 
 
 def main(model: str) -> None:
@@ -30,7 +33,8 @@ def main(model: str) -> None:
     tokenizer: LLTokenizer | str
     try:
         checkpoint = Checkpoint.open(model, weights=False)
-        tokenizer = LLTokenizer(load_spec(checkpoint.folder).pipeline, None, list(checkpoint.eos_token_ids) or None)
+        tokenizer = LLTokenizer(load_spec(checkpoint.folder).pipeline, None, list(eos_token_ids(checkpoint)) or None)
+        Compiler(tokenizer, lambda part: None).compile(_WARM_UP)
     except Exception as error:  # llguidance raises plain ones
         tokenizer = f"this model's tokenizer doesn't work with grammars: {error}"
     gc.freeze()

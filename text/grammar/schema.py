@@ -40,14 +40,12 @@ _NOT_ENFORCED = (
     "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 )  # fmt: skip
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_FORMATS = {
-    **{name: name for name in ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri")},
-    **{f"uuid{version}": "uuid" for version in ("", *"1345678")},
+_FORMAT_VARIANTS = {
+    **{f"uuid{version}": "uuid" for version in "1345678"},
     **{"idn-email": "email", "idn-hostname": "hostname", "iri": "uri", "url": "uri"},
 }
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a double, and then as an int64
 _UNREACHABLE = 2**24  # no answer has so many characters, items or properties
-_UNROLLED_ITEMS = 100_000  # llguidance writes a rule for each item up to `maxItems`
 
 
 @dataclass
@@ -155,15 +153,14 @@ class SchemaAdapter:
                 value = {self._name_pattern(name): adapt(inner, name) for name, inner in value.items()}
                 self._require({key: dict.fromkeys(value, True)})
             case "format":
-                return {key: _FORMATS[value]} if value in _FORMATS else {}
+                known = {key: _FORMAT_VARIANTS.get(value, value)}
+                return {} if self._probe({"type": "string"} | known) else known  # any other is an annotation
             case "const" | "enum" if any(map(_is_rounded, value if key == "enum" else [value])):
                 raise Unenforceable("it has an integer that no double holds")
             case "multipleOf":
                 self._spend_on_divisor(value)
             case _ if key in _MOST and value >= _UNREACHABLE:
                 return {}
-            case "minItems" | "maxItems" if value > _UNROLLED_ITEMS:
-                raise Unenforceable(f"it is over {_UNROLLED_ITEMS:,}")
         return {key: int(value) if key in _LEAST + _MOST else value}
 
     def _reference(self, reference: str, resolver: Any, path: str) -> str:
@@ -222,7 +219,8 @@ class SchemaAdapter:
             try:
                 if key != "multipleOf" and abs(node[key]) > 2**53:
                     node[key] = _inward(node[key], 1 if key in _LOWER else -1)
-                self._require(checked | {key: node[key]})
+                if key == "multipleOf" or node[key] % 1 or abs(node[key]) > 2**53:  # any other always works
+                    self._require(checked | {key: node[key]})
                 checked[key] = node[key]
             except Unenforceable as why:
                 del node[key]
