@@ -66,7 +66,8 @@ class ChatFormat:
         seconds = limits.TEMPLATE_SECONDS + limits.TEMPLATE_SECONDS_A_TEXT * len(marks.places)
         seconds = min(seconds, limits.TEMPLATE_SECONDS_IN_ALL)
         deadline = time.thread_time() + seconds
-        for prompt_of in (probed.template.prompt, *(partial(form.prompt, probed.template) for form in forms)):
+        rewriting = [partial(form.prompt, probed.template) for form in forms]
+        for prompt_of in [partial(probed.template.prompt), *rewriting]:
             try:
                 lost = marks.first_lost(prompt_of(marks.conversation, deadline))
                 if lost is None:

@@ -86,7 +86,7 @@ class Form:
         content = given.get("content", "")
         if isinstance(content, list):
             content = "\n".join(part["text"] for part in content)
-        turn = given | {"role": "system" if given["role"] == "developer" else given["role"], "content": content}
+        turn: Turn = given | {"role": "system" if given["role"] == "developer" else given["role"], "content": content}
         if current and self.reasoning != "field" and "reasoning" in turn:
             reasoning, *_ = [turn.pop(name) for name in REASONING_FIELDS]
             if self.reasoning == "part":
