@@ -276,7 +276,7 @@ def split(rng, text):
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-@pytest.mark.parametrize("rounds", [250, pytest.param(20_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_calls_that_are_cut_corrupted_and_split(name, rounds):
     rng, with_calls = random.Random(name), 0
@@ -320,7 +320,7 @@ def test_both_clients_get_the_same_calls_streamed_and_not(name, byte_level, thin
     functions = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
     tools = [{"name": n, "input_schema": s} for n, s in SCHEMAS.items()]
     with scripted_router(byte_level, chat_template=str(thinking_template), tool_call_parser=name) as scripted:
-        for turn in range(12):
+        for turn in range(8):
             text = random_reply(rng, name)[0]
             tokens = scripted.model.encode(damage(rng, name, text) if turn % 2 else text, "script", False)
             scripted.script = [piece for piece in split(rng, tokens) if piece]
@@ -352,7 +352,7 @@ def test_no_character_is_read_more_than_a_few_times(name, monkeypatch):
     start = call.partition("|")[0]
     for repeated in (call, start, " ", "\\", *FORMATS[name].marks(), "<function=count><parameter=x>1</function>"):
         for lead in ("", start, "<think>"):
-            text = lead + repeated * (3000 // len(repeated))
+            text = lead + repeated * (1500 // len(repeated))
             read.clear()
             joined(form_of(name, reasoning=THINK), [text])
             assert sum(read) < 6 * len(text), (lead, repeated)

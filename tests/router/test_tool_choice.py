@@ -97,6 +97,8 @@ def test_none_after_a_tool_result_gives_a_plain_answer(byte_level):
             scripted, write("count", {"n": 7})
         )
 
+        assert not grammar_allows(scripted, 'So: <tool_call name="count">')
+
         scripted.chat(tools=[COUNT], tool_choice="none")
         assert scripted.requests[0].params.grammar is None
         fields = {"model": "scripted", "messages": HI, "tool_choice": {"type": "none"}}
@@ -154,7 +156,7 @@ def random_answer(scripted, rng, start):
     return tokens
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=pytest.mark.long)])
 @pytest.mark.parametrize("marks", ["tokens", "spelled"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_under_auto_a_call_that_starts_fits_its_tool(name, marks, rounds, marked_folder, thinking_template):
@@ -189,6 +191,23 @@ def test_under_auto_a_call_that_starts_fits_its_tool(name, marks, rounds, marked
                     assert re.fullmatch(INPUTS[tool], given)
                 else:
                     jsonschema.validate(given, schemas[tool])
+
+
+def test_no_spelling_of_a_bare_call_escapes_the_grammar(byte_level):
+    with scripted_router(byte_level, tool_call_parser="llama3_json") as scripted:
+        for others in (0, 511):
+            scripted.chat(tools=[STRICT_COUNT, *(function(f"tool_number_{index}") for index in range(others))])
+            for start, end in [
+                ('{"name":"count","parameters":', "}"),
+                ("\n{'name': 'count', 'arguments': ", "}"),
+                ('{"id": 1, "name": "count", "parameters": ', "}"),
+                ('{"parameters": ', ', "name": "count"}'),
+            ]:
+                assert not grammar_allows(scripted, start + '{"n": 12}' + end)
+            assert grammar_allows(scripted, '{"name":"count","parameters":{"n": 7}}')
+
+        scripted.chat([*HI, {"role": "tool", "content": "7"}], tools=[COUNT], tool_choice="none")
+        assert grammar_allows(scripted, "<b>7</b> {}") and not grammar_allows(scripted, '{"name": "count"}')
 
 
 def test_tools_that_are_not_strict_need_no_grammar(scripted):

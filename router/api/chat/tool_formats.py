@@ -62,7 +62,6 @@ class ToolFormat:
     name: str
     frames: tuple[Frame, ...]  # the usual one first
     read: Callable[[Scanner, CallSink], Scanning[None]]  # from an opener to the end of one call or more
-    signs: tuple[str, ...]  # a chat template of this format holds all of these
     tags: Tags | None = None  # arguments are JSON without
     openers: tuple[str, ...] = field(init=False)
     opener: str = field(init=False)
@@ -275,40 +274,22 @@ def _deepseek_frames(head: str, tail: str) -> tuple[Frame, ...]:
     )
 
 
-JSON_HEAD = '{"name": "NAME", "arguments": '
+_JSON_HEAD = '{"name": "NAME", "arguments": '
 _LLAMA_HEADS = ('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": ')
+_QWEN_FRAMES = (
+    Frame(_OPEN, "\n<function=NAME>\n", f"{_FUNCTION_END}\n{_CLOSE}"),
+    Frame(_FUNCTION, "NAME>\n", _FUNCTION_END),
+)
+_MISTRAL_FRAMES = (Frame(_TOOL_CALLS, _JSON_HEAD, "}", "[", ", ", "]"), Frame(_TOOL_CALLS, "NAME[ARGS]"))
+_LLAMA_FRAMES = tuple(Frame(opener, head, "}", between="; ") for opener in ("", _PYTHON_TAG) for head in _LLAMA_HEADS)
 
-# In the order in which they are tried on a template. The last fits any.
+# The last is for a template that shows no other.
 TOOL_FORMATS = (
-    ToolFormat("glm45", (Frame(_OPEN, "NAME\n", _CLOSE),), _read_glm, ("<arg_key>",), _GLM_TAGS),
-    ToolFormat(
-        "qwen3_coder",
-        (
-            Frame(_OPEN, "\n<function=NAME>\n", f"{_FUNCTION_END}\n{_CLOSE}"),
-            Frame(_FUNCTION, "NAME>\n", _FUNCTION_END),
-        ),
-        _read_qwen_coder,
-        ("<function=", "<parameter="),
-        _QWEN_TAGS,
-    ),
-    ToolFormat(
-        "mistral",
-        (Frame(_TOOL_CALLS, JSON_HEAD, "}", start="[", between=", ", end="]"), Frame(_TOOL_CALLS, "NAME[ARGS]")),
-        _read_mistral,
-        (_TOOL_CALLS,),
-    ),
-    ToolFormat(
-        "deepseek_v3",
-        _deepseek_frames(f"function{_SEPARATOR}NAME\n```json\n", "\n```"),
-        _read_deepseek,
-        (_CALLS_BEGIN, "```json"),
-    ),
-    ToolFormat("deepseek_v31", _deepseek_frames(f"NAME{_SEPARATOR}", ""), _read_deepseek, (_CALLS_BEGIN,)),
-    ToolFormat(
-        "llama3_json",
-        tuple(Frame(opener, head, "}", between="; ") for opener in ("", _PYTHON_TAG) for head in _LLAMA_HEADS),
-        _read_llama,
-        ("ipython", '"parameters"'),
-    ),
-    ToolFormat("hermes", (Frame(_OPEN, "\n" + JSON_HEAD, "}\n" + _CLOSE),), _read_hermes, ()),
+    ToolFormat("glm45", (Frame(_OPEN, "NAME\n", _CLOSE),), _read_glm, _GLM_TAGS),
+    ToolFormat("qwen3_coder", _QWEN_FRAMES, _read_qwen_coder, _QWEN_TAGS),
+    ToolFormat("mistral", _MISTRAL_FRAMES, _read_mistral),
+    ToolFormat("deepseek_v3", _deepseek_frames(f"function{_SEPARATOR}NAME\n```json\n", "\n```"), _read_deepseek),
+    ToolFormat("deepseek_v31", _deepseek_frames(f"NAME{_SEPARATOR}", ""), _read_deepseek),
+    ToolFormat("llama3_json", _LLAMA_FRAMES, _read_llama),
+    ToolFormat("hermes", (Frame(_OPEN, "\n" + _JSON_HEAD, "}\n" + _CLOSE),), _read_hermes),
 )

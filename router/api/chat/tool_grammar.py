@@ -16,6 +16,7 @@ _ANY = "/(?s:.*)/"
 _NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
 _DEFINITIONS = ("$defs", "definitions")
 _OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_BARE_NAMES = 1500  # characters; with many more to tell from other words, llguidance's lexer gives up
 _COPIED_DEFINITIONS = 2**15  # characters, for the arguments of one tool
 
 
@@ -59,10 +60,15 @@ class FreeText:
         self._rules: dict[str, str] = {}
 
     def without_calls(self) -> Constraint:
-        return Constraint("tool_choice", _with_rules(f"{self._prose([])} PROSE?", self._rules))
+        """A model that has begun to spell a call would write something like one, so the reply may not even start so."""
+        usual = self._format.frames[0]
+        spelled = usual.opener not in self._tokens
+        lookalikes = [f"{_ANY} {quote(self._format.opener[:-1])}"]
+        lookalikes += [rf"/\s*/ {quote((usual.opener + usual.head)[0])}"] * spelled
+        return Constraint("tool_choice", _with_rules(f"{self._prose(lookalikes)} PROSE?", self._rules))
 
     def with_calls(self, tools: Sequence[AnyTool], single: bool) -> Constraint:
-        prose = self._prose([tool.function.name for tool in tools])
+        prose = self._prose([_bare_call(tools)] if self._format.bare else [])
         arguments: dict[str, str] = {}  # the rule for each tool
         inputs: dict[str, str] = {}
         for index, tool in enumerate(tools):
@@ -84,12 +90,9 @@ class FreeText:
         body = " | ".join([f"{prose} {repeated} {_any_of(endings)}", *whole_replies])
         return Constraint("tools", _with_rules(body, self._rules))
 
-    def _prose(self, names: Sequence[str]) -> str:
-        """Defines PROSE, which has no call in it. Returns the rule for what may come before the last run of that."""
-        self._rules["PROSE"] = _text_without(self._format.openers)
-        if names and self._format.bare:
-            called = "|".join(map(_literally, names))
-            self._rules["PROSE"] += rf""" & ~/[\s,;}}]*\{{(?s:.*)name["']\s*:\s*["']({called})["'](?s:.*)/"""
+    def _prose(self, starts: Sequence[str]) -> str:
+        """Defines PROSE, with no opener and none of `starts`. Returns a rule for what may precede its last run."""
+        self._rules["PROSE"] = _text_without(self._format.openers) + "".join(f" & ~({each} {_ANY})" for each in starts)
         if not self._text_tokens:
             return ""
         return self._rule("prose", f"(PROSE? <[{','.join(map(str, self._text_tokens))}]>)*")
@@ -216,6 +219,14 @@ def _bare_words(schema: Any, root: dict[str, Any], depth: int = 0) -> list[str |
         for word in listed
     )
     return ["null" if word is None else word for word in listed] if plain else None
+
+
+def _bare_call(tools: Sequence[AnyTool]) -> str:
+    """The start of a text that a reader may take for a call without a mark."""
+    names = "|".join(_literally(tool.function.name) for tool in tools)
+    name = f"""({names})["']""" if len(names) <= _BARE_NAMES else ""
+    others = r"""(["'](id|type|index)["'][^,]*,\s*)*"""
+    return rf"""/[\s,;}}]*\{{\s*{others}["']((arguments|parameters)["']|name["']\s*:\s*["']{name})/"""
 
 
 def _after_key(tags: Tags) -> str:
