@@ -11,15 +11,12 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.grammars import record
 from tests.support.replies import FORMATS, grammar_allows, grammar_matcher
 from tests.support.scripted import scripted_router
 
 HI = [{"role": "user", "content": "Hi"}]
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 def function(name, parameters=None, **more):
@@ -55,6 +52,12 @@ PATCH = custom(
 )
 INPUTS = {"shell": r"(?s).*", "time": r'\d\d:\d\d "(am|pm)"', "patch": r'Begin\n(\+[a-z"<]+\n)+End'}
 write = FORMATS["hermes"].write
+
+
+@pytest.fixture(scope="module")
+def scripted(byte_level, thinking_template):
+    with scripted_router(byte_level, chat_template=str(thinking_template), tool_call_parser="hermes") as router:
+        yield router
 
 
 def summary(choice):
@@ -121,7 +124,8 @@ def marked_folder(byte_level, tmp_path_factory):
         if with_tokens:
             tokenizer.add_tokens(sorted({mark for name in ("glm45", "deepseek_v3") for mark in FORMATS[name].marks()}))
         tokenizer.save(str(folder / "tokenizer.json"))
-        config = json.loads((folder / "config.json").read_text()) | {"vocab_size": tokenizer.get_vocab_size()}
+        config = json.loads((folder / "config.json").read_text())
+        config |= {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 32768}
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
@@ -193,8 +197,8 @@ def test_under_auto_a_call_that_starts_fits_its_tool(name, marks, rounds, marked
                     jsonschema.validate(given, schemas[tool])
 
 
-def test_no_spelling_of_a_bare_call_escapes_the_grammar(byte_level):
-    with scripted_router(byte_level, tool_call_parser="llama3_json") as scripted:
+def test_no_spelling_of_a_bare_call_escapes_the_grammar(marked_folder):
+    with scripted_router(marked_folder["tokens"], tool_call_parser="llama3_json") as scripted:
         for others in (0, 511):
             scripted.chat(tools=[STRICT_COUNT, *(function(f"tool_number_{index}") for index in range(others))])
             for start, end in [
@@ -332,9 +336,11 @@ def test_refusals(scripted, fields, message):
     assert message in refusal.value.body["message"]
 
 
-def test_on_a_real_cluster(client, tiny_model):
+def test_on_a_real_cluster(client):
     """Its model has random weights, so the grammar makes all the order."""
     fields = {"model": "tiny", "messages": HI, "seed": 0, "n": 4, "max_tokens": 300}
     for choice in client.chat.completions.create(tools=[TIME], tool_choice="required", **fields).choices:
         _, [(_, given)], finish = summary(choice)
         assert re.fullmatch(INPUTS["time"], given) and finish == "tool_calls"
+    for choice in client.chat.completions.create(tools=[STRICT_COUNT], **fields | {"max_tokens": 20}).choices:
+        assert choice.message.content and not choice.message.tool_calls

@@ -75,7 +75,9 @@ class FreeText:
             text = _custom_input(tool)
             rule = self._rule(f"arguments_{index}", text or self._arguments(tool))
             (inputs if text else arguments)[tool.function.name] = rule
-        blocks, endings, whole_replies = [], ["PROSE?"], []
+        blocks: list[str] = []
+        endings = ["PROSE?"]
+        whole_replies: list[str] = []
         for index, frame in enumerate(self._format.frames):
             start = f"{self._opener(frame.opener)} {self._text(frame.start and ' ' + frame.start)}"
             if arguments:
@@ -189,10 +191,8 @@ def _custom_input(tool: AnyTool) -> str | None:
     """The input of a tool that has a grammar. That may take in the closing mark, so the reply can end without."""
     if not isinstance(tool, CustomTool) or tool.grammar is None:
         return None
-    definition = tool.grammar.definition
-    rule = (
-        regex_rule(definition) if tool.grammar.syntax == "regex" else lark_rule(definition, where=_where(tool.function))
-    )
+    definition, where = tool.grammar.definition, _where(tool.function)
+    rule = regex_rule(definition) if tool.grammar.syntax == "regex" else lark_rule(definition, where=where)
     return f"{quote(INPUT_START)} {rule} {quote(INPUT_END)}?"
 
 
