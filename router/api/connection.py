@@ -30,6 +30,7 @@ class HttpConnection(HttpToolsProtocol):
         super().connection_made(transport)
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._head_bytes = 0  # that have come since the last of a body, so trailers count too
+        self._body_chunks = 0
         self._head_again = b""
         self._write_timer: asyncio.TimerHandle | None = None
         self._await_head()
@@ -67,7 +68,7 @@ class HttpConnection(HttpToolsProtocol):
             raise _Refusal(_HEAD_TOO_LARGE)
         if len(self._unanswered) >= limits.PIPELINED_REQUESTS:
             raise _Refusal(f"At most {limits.PIPELINED_REQUESTS} requests may be pipelined.")
-        self._head_bytes = 0
+        self._head_bytes = self._body_chunks = 0
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
             # The parser skips the body of such a request. We decline, so it gets the head again, without the offer.
             start = b" ".join([self.parser.get_method(), self.url, b"HTTP/" + self.parser.get_http_version().encode()])
@@ -79,7 +80,9 @@ class HttpConnection(HttpToolsProtocol):
         self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._body_chunks = 0, self._body_chunks + 1
+        if self._body_chunks > limits.BODY_CHUNKS:
+            raise _Refusal(f"A body may come in at most {limits.BODY_CHUNKS:,} chunks.")
         super().on_body(body)
 
     def on_message_complete(self) -> None:

@@ -8,6 +8,7 @@ BODY_SECONDS = 60.0  # of silence while a body arrives
 HEAD_BYTES = 2**18  # of a request's line and headers
 HEAD_SECONDS = 120.0  # for them to arrive, after the connection opened or the last response ended
 PIPELINED_REQUESTS = 128
+BODY_CHUNKS = 2**19
 UNREAD_SECONDS = 600.0  # for which a client may take nothing of a response, before its connection is closed
 REQUEST_ID_LENGTH = 256
 FIELDS = 256  # of one object in the schema

@@ -99,6 +99,14 @@ def test_a_pipeline_is_limited(scripted):
     assert b"may be pipelined" in exchange(scripted, (GET + b"\r\n") * 2 * most)
 
 
+def test_a_body_is_limited_in_chunks(scripted, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_CHUNKS", 100)
+    for spaces, status in ((50, 200), (100, 400)):
+        head = b"POST /tokenize HTTP/1.1\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
+        body = b"1\r\n \r\n" * spaces + b'e\r\n{"prompt":"a"}\r\n0\r\n\r\n'
+        assert statuses(exchange(scripted, head + body)) == [status]
+
+
 def test_a_hang_up_is_noticed_behind_a_pipelined_request(scripted, caplog):
     caplog.set_level("INFO")
     scripted.script, scripted.requests = [KEEP_ALIVE] * 3000, []

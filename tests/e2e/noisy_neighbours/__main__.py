@@ -6,6 +6,7 @@ python -m tests.e2e.noisy_neighbours [CASE ...]
 import argparse
 import itertools
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -25,7 +26,7 @@ AFTERMATH_SECONDS, AFTERMATH_CPU = 0.5, 0.06  # clock ticks and heartbeats make 
 HEADING = f"""\
 gap: the longest in a plain stream, or in the wait for a bystander's answer; under {LONGEST_GAP:g} s
 cpu, MB: the router's, without the plain stream's part; at most {STEEPEST_GROWTH} times as much for 10 times the input
-children: CPU seconds of the processes in which the router compiles grammars and tokenizes huge texts
+children: the part of cpu that the router's child processes took, to compile grammars and to tokenize huge texts
 after: CPU seconds of all processes, from 1 s to {1 + AFTERMATH_SECONDS:g} s after a hang-up; at most {AFTERMATH_CPU:g}
 
 {"":20}{"at a tenth of the limit":>26}{"at the limit":>26}
@@ -73,7 +74,7 @@ def beside_a_stream(cluster, case, share, event_cpu, resting_megabytes, misses):
         wait_for(lambda: plain.events > heard + 50 or plain.error, "the plain stream to go on", interval=0.02)
     misses += [f"the {name} client: {own.error}" for name, own in (("plain", plain), ("heavy", heavy)) if own.error]
     own, children = (now - then for now, then in zip(cluster.cpu_seconds("router"), before))
-    gap, cpu = max(plain.longest_gap, wait), max(own - plain.events * event_cpu, 0)
+    gap, cpu = max(plain.longest_gap, wait), max(own - plain.events * event_cpu, 0) + children
     misses += [f"a gap of {gap:.2f} s"] if gap >= LONGEST_GAP else []
     return Figures(seconds, gap, cpu, peak_megabytes(cluster) - resting_megabytes, children)
 
@@ -123,6 +124,7 @@ def main():
     names = parser.parse_args().cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is stopped
     print(HEADING, flush=True)
     began, missed = time.monotonic(), []
     for vocabulary, group in itertools.groupby(names, lambda name: CASES[name].vocabulary):

@@ -138,7 +138,7 @@ CASES = {
     # What arrives
     "headers": raw(lambda size: GET + b"a: b\r\n" * (size // 6) + LAST, limits.HEAD_BYTES - 100),
     "pipeline": raw(lambda count: (GET + b"\r\n") * (count - 1) + GET + LAST, limits.PIPELINED_REQUESTS),
-    "one-byte-chunks": raw(one_byte_chunks, BODY_BYTES // 6),
+    "one-byte-chunks": raw(one_byte_chunks, limits.BODY_CHUNKS - 10),
     "stalled-bodies": Case(stalled_bodies, bystander=LIGHT_BODY),
     "body-bytes": request(CHAT, lambda size: SHORT | {"user": "a" * size}, BODY_BYTES),
     "json-values": request(CHAT, lambda count: SHORT | {"metadata": {"a": [0.5] * count}}, limits.JSON_VALUES - 100),
@@ -148,7 +148,7 @@ CASES = {
     "parts": request(TOKENIZE, lambda count: {"messages": parts(31, count)}, limits.CONTENT_PARTS),
     "tools": request(TOKENIZE, lambda count: {"messages": HI, "tools": tools(count)}, limits.TOOLS),
     "tokenize": request(TOKENIZE, lambda size: {"prompt": "a" * size, "return_token_strs": True}, 2**18),
-    "one-long-word": request(TOKENIZE, lambda size: {"prompt": " " * size}, BODY_BYTES // 64 * 64 - 64_000),
+    "one-long-word": request(TOKENIZE, lambda size: {"prompt": " " * size}, BODY_BYTES),
     "detokenize": request("/detokenize", lambda count: {"tokens": [LONGEST_TOKEN] * count}, limits.TOKENIZE_TOKENS),
     # What is generated
     "prompt": request(TEXT, lambda count: {"prompt": prompt_of(count, time.time()), "max_tokens": 8}, CONTEXT - 8),
