@@ -137,6 +137,15 @@ CASES = {
     "components": ({"$ref": "#/components/a~1b", "components": {"a/b": matching(r"^[^\0]$")}}, ["a"], ["ab"]),
     "an anchor": ({"$ref": "#a", "$defs": {"x": {"$anchor": "a"} | INTEGER}}, [1], [""]),
     "an id": ({"$id": "urn:a", "$ref": "urn:b", "$defs": {"x": {"$id": "urn:b"} | INTEGER}}, [1], [""]),
+    "a relative id": (
+        {
+            "$id": "http://a.invalid/",
+            "$ref": "x/b",
+            "$defs": {"b": {"$id": "x/b", "$ref": "c"}, "c": {"$id": "x/c"} | INTEGER},
+        },
+        [1],
+        [""],
+    ),
     "draft 4": (DRAFT_4 | INTEGER | {"minimum": 0, "exclusiveMinimum": True, "maximum": 2}, [1, 2], [0, 3]),
     "draft 7": (
         DRAFT_7
@@ -197,6 +206,12 @@ def test_a_union_whose_tags_have_defaults_is_enforced():
     assert allows(matcher, {"kind": "named", "name": "red"}) and allows(matcher, {"kind": "plain"})
     assert not allows(matcher, {"name": "red"})  # it fits both
     assert all(is_valid(schema, value) for value in samples(matcher, 10))
+
+
+def test_a_standard_format_is_enforced_or_refused_if_strict():
+    assert allows(compiled(of(re.Pattern), strict=False), "(")
+    with pytest.raises(GrammarError, match="`format` at # can't be enforced"):
+        compiled(of(re.Pattern))
 
 
 def test_another_document_is_never_fetched():

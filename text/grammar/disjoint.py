@@ -34,7 +34,7 @@ def are_disjoint(options: list[Any], definitions: dict[str, Any]) -> bool:
 
 
 def referenced(schema: dict[str, Any], definitions: dict[str, Any]) -> Any:
-    return definitions[schema["$ref"].rpartition("/")[2]]
+    return definitions.get(schema["$ref"].removeprefix("#/$defs/"), True)
 
 
 def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:

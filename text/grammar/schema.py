@@ -40,10 +40,9 @@ _NOT_ENFORCED = (
     "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 )  # fmt: skip
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_FORMAT_VARIANTS = {
-    **{f"uuid{version}": "uuid" for version in "1345678"},
-    **{"idn-email": "email", "idn-hostname": "hostname", "iri": "uri", "url": "uri"},
-}
+_UUIDS = {f"uuid{version}": "uuid" for version in "1345678"}
+_ASCII_FORMATS = {"idn-email": "email", "idn-hostname": "hostname", "iri": "uri"}  # narrower, so only if strict
+_OTHER_FORMATS = ("uri-reference", "iri-reference", "uri-template", "json-pointer", "relative-json-pointer", "regex")
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a double, and then as an int64
 _UNREACHABLE = 2**24  # no answer has so many characters, items or properties
 
@@ -71,14 +70,14 @@ class SchemaAdapter:
     def rule(self) -> str:
         if not (problem := self._problem(rule := self._rule(plain=False))):
             return rule
-        if self._options["lenient"] and "Unsatisfiable" not in problem and not self._problem(rule := self._rule(True)):
+        if self._options["lenient"] and not self._problem(rule := self._rule(plain=True)):
             return rule
         if problem.startswith("oneOf") and self._overlapping:
             self._skip("oneOf", self._overlapping[0], "a value may fit two of its options")
         raise GrammarError(problem)
 
     def _rule(self, plain: bool) -> str:
-        """If `plain`, skip whatever stands beside an applicator: llguidance can't intersect every two schemas."""
+        """If `plain`, skip `not` and whatever stands beside an applicator: llguidance can't intersect every two schemas."""
         self._plain = plain
         self._names: dict[int, str] = {}  # by the id of a reference's target
         self._targets: list[tuple[Any, Any, str]] = []
@@ -108,11 +107,8 @@ class SchemaAdapter:
             return schema
         if not isinstance(schema, dict):
             raise GrammarError(f"{path} must be a schema: an object or a boolean")
-        if schema.get("not") in ({}, True):  # zod's `never`
+        if schema.get("not") in ({}, True) and not self._plain:  # zod's `never`
             return False
-        if schema is not self._schema and any(isinstance(schema.get(key), str) for key in ("$id", "id")):
-            with _references("$id", path):
-                resolver = resolver.in_subresource(self._draft.create_resource(schema))
         given = _modern(schema)
         if self._plain and (applicator := next((key for key in _APPLICATORS if key in given), None)):
             given = {applicator: given[applicator][:1] if applicator == "allOf" else given[applicator]}
@@ -132,7 +128,11 @@ class SchemaAdapter:
 
     def _keyword(self, key: str, value: Any, given: Node, resolver: Any, path: str) -> Node:
         def adapt(inner: Any, *steps: object) -> Node | bool:
-            return self._adapt(inner, resolver, "/".join(map(str, (path, key, *steps))))
+            place, scope = "/".join(map(str, (path, key, *steps))), resolver
+            if isinstance(inner, dict) and any(isinstance(inner.get(name), str) for name in ("$id", "id")):
+                with _references("$id", place):
+                    scope = resolver.in_subresource(self._draft.create_resource(inner))
+            return self._adapt(inner, scope, place)
 
         if key in _NOT_ENFORCED and not _is_idle(key, value, given) and self._probe({key: value}, in_its_draft=True):
             raise Unenforceable
@@ -153,8 +153,12 @@ class SchemaAdapter:
                 value = {self._name_pattern(name): adapt(inner, name) for name, inner in value.items()}
                 self._require({key: dict.fromkeys(value, True)})
             case "format":
-                known = {key: _FORMAT_VARIANTS.get(value, value)}
-                return {} if self._probe({"type": "string"} | known) else known  # any other is an annotation
+                known = {key: (_UUIDS if self._options["lenient"] else _UUIDS | _ASCII_FORMATS).get(value, value)}
+                if not self._probe({"type": "string"} | known):
+                    return known
+                if value in _OTHER_FORMATS:
+                    raise Unenforceable
+                return {}  # a generator's own, such as pydantic's `path`, is an annotation
             case "const" | "enum" if any(map(_is_rounded, value if key == "enum" else [value])):
                 raise Unenforceable("it has an integer that no double holds")
             case "multipleOf":
@@ -170,7 +174,9 @@ class SchemaAdapter:
         except GrammarError:
             if reference.startswith("#"):
                 raise
-            raise Unenforceable("it leads to another document") from None
+            if self._probe({"$ref": reference}):
+                raise Unenforceable("it leads to another document") from None
+            return reference  # llguidance has the drafts' own schemas
         if id(target.contents) not in self._names:
             self._names[id(target.contents)] = f"#/$defs/{len(self._targets)}"
             self._targets.append((target.contents, target.resolver, reference))
@@ -274,7 +280,7 @@ def _modern(schema: Node) -> Node:
             node[exclusive] = node.pop(inclusive)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
-    if not node.keys() & _APPLICATORS:
+    if not node.keys() & {*_APPLICATORS, "if", "contains", "dependentSchemas", "$dynamicRef"}:
         for unevaluated, key in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
             if unevaluated in node:
                 node.setdefault(key, node.pop(unevaluated))
