@@ -140,7 +140,7 @@ class GrammarProcess:
         try:
             self.connection = launcher.launch()
         except OSError as error:
-            return self._fail(self.users, f"no process could be started for the grammar: {error.strerror}")
+            return self._blame(self.users, f"no process could be started for the grammar: {error.strerror}")
         self.connection.setblocking(False)
         self._replies = msgpack.Unpacker()
         # The router has held it to the limit. Twice that, so that no slower worker refuses a stream that moves to it.

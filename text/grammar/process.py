@@ -22,7 +22,7 @@ from twostroke.text.grammar.launcher import MASK_SECONDS, MEMORY_BYTES, Ask, Gra
 from twostroke.text.grammar.rules import json_rule
 from twostroke.text.tokenizer import eos_token_ids, load_spec
 
-QUICK_SECONDS = 0.25  # of processor time. A longer compile gives way to other work
+QUICK_SECONDS = 0.25  # of processor time. A longer compile or mask gives way to other work
 # What a first compile sets up is then inherited.
 _WARM_UP = "start: " + json_rule({"properties": {"a": {"type": "string", "pattern": "a"}, "b": {"$ref": "#"}}})
 
@@ -40,7 +40,7 @@ def main(model: str) -> None:
     gc.freeze()
     control = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection:
+        with socket.socket(fileno=descriptors[0]) as connection, contextlib.suppress(OSError):
             if os.fork() == 0:
                 try:
                     control.close()
@@ -84,15 +84,18 @@ class GrammarServer:
                 matchers[number] = start.deep_copy()
             matcher = matchers[number]
             masks = _look_ahead(matcher, tokens) if ask == Ask.LOOK_AHEAD else [_advance(matcher, tokens)]
+            if (spent := time.process_time() - began) > QUICK_SECONDS:
+                _give_way()
             if matcher.is_error():
                 self._say(Say.REFUSED, f"the grammar can't be followed: {reason(matcher.get_error())}")
             else:
-                self._say(Say.MASKS, [masks, time.process_time() - began, _memory() - self._inherited])
+                self._say(Say.MASKS, [masks, spent, _memory() - self._inherited])
 
     def _confine(self) -> None:
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # a panic would write the client's text to the log
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_DATA, (self._inherited + MEMORY_BYTES,) * 2)
+        with contextlib.suppress(ValueError):  # the host's own limit is lower
+            resource.setrlimit(resource.RLIMIT_DATA, (self._inherited + MEMORY_BYTES,) * 2)
         with contextlib.suppress(OSError):  # a host that is out of memory loses a grammar, not a worker
             Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -103,7 +106,7 @@ class GrammarServer:
         try:
             while self._compiling and not hang_up.poll(50):
                 if time.process_time() > QUICK_SECONDS:
-                    os.setpriority(os.PRIO_PROCESS, os.getpid(), max(os.nice(0), 10))
+                    _give_way()
                     self._say(Say.SLOW, None)
                     break
             hang_up.poll()
@@ -118,6 +121,10 @@ class GrammarServer:
 def _allow(seconds: float) -> None:
     """The kernel ends the process after this much more processor time."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _give_way() -> None:
+    os.setpriority(os.PRIO_PROCESS, os.getpid(), max(os.getpriority(os.PRIO_PROCESS, os.getpid()), 10))
 
 
 def _memory() -> int:

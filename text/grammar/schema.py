@@ -77,7 +77,7 @@ class SchemaAdapter:
         raise GrammarError(problem)
 
     def _rule(self, plain: bool) -> str:
-        """If `plain`, skip `not` and whatever stands beside an applicator: llguidance can't intersect every two schemas."""
+        """If `plain`, skip `not` and all that stands beside an applicator: llguidance can't intersect everything."""
         self._plain = plain
         self._names: dict[int, str] = {}  # by the id of a reference's target
         self._targets: list[tuple[Any, Any, str]] = []
@@ -174,7 +174,7 @@ class SchemaAdapter:
         except GrammarError:
             if reference.startswith("#"):
                 raise
-            if self._probe({"$ref": reference}):
+            if self._probe({"$ref": reference, "x-guidance": self._options}):
                 raise Unenforceable("it leads to another document") from None
             return reference  # llguidance has the drafts' own schemas
         if id(target.contents) not in self._names:
