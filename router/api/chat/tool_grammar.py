@@ -16,7 +16,7 @@ _ANY = "/(?s:.*)/"
 _NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
 _DEFINITIONS = ("$defs", "definitions")
 _OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-_BARE_NAMES = 1500  # characters; with many more to tell from other words, llguidance's lexer gives up
+_BARE_NAMES = 1200  # characters; with many more to tell from other words, llguidance's lexer gives up
 _COPIED_DEFINITIONS = 2**15  # characters, for the arguments of one tool
 
 
@@ -68,7 +68,9 @@ class FreeText:
         return Constraint("tool_choice", _with_rules(f"{self._prose(lookalikes)} PROSE?", self._rules))
 
     def with_calls(self, tools: Sequence[AnyTool], single: bool) -> Constraint:
-        prose = self._prose([_bare_call(tools)] if self._format.bare else [])
+        names = [tool.function.name for tool in tools]
+        any_name = sum(map(len, names)) > _BARE_NAMES
+        prose = self._prose([_bare_call(None if any_name else names)] if self._format.bare else [])
         arguments: dict[str, str] = {}  # the rule for each tool
         inputs: dict[str, str] = {}
         for index, tool in enumerate(tools):
@@ -81,13 +83,15 @@ class FreeText:
         for index, frame in enumerate(self._format.frames):
             start = f"{self._opener(frame.opener)} {self._text(frame.start and ' ' + frame.start)}"
             if arguments:
-                call = self._rule(f"call_{index}", f"{self._heads(frame, arguments)} {self._text(frame.tail)}")
+                heads = self._heads(frame, arguments, any_name)
+                call = self._rule(f"call_{index}", f"{heads} {self._text(frame.tail)}")
                 if frame.between is not None and not single:
                     start += f" ({call} {self._text(frame.between)})*"
                 block = f"{start} {call} {self._text(frame.end)}"
                 (whole_replies if not frame.opener else endings if single else blocks).append(block)
             if inputs:
-                (endings if frame.opener else whole_replies).append(f"{start} {self._heads(frame, inputs)}")
+                heads = self._heads(frame, inputs, any_name)
+                (endings if frame.opener else whole_replies).append(f"{start} {heads}")
         repeated = f"({_any_of(blocks)} {prose})*" if blocks else ""
         body = " | ".join([f"{prose} {repeated} {_any_of(endings)}", *whole_replies])
         return Constraint("tools", _with_rules(body, self._rules))
@@ -108,9 +112,12 @@ class FreeText:
         self._rules[f"{name}[lazy]"] = f"{terminal}? {quote(mark)}"
         return name
 
-    def _heads(self, frame: Frame, rules: dict[str, str]) -> str:
-        head = frame.head if frame.opener else "\n\n" + frame.head
-        return _any_of(f"{self._text(head, frame.spell(name))} {rule}" for name, rule in rules.items())
+    def _heads(self, frame: Frame, rules: dict[str, str], any_name: bool) -> str:
+        head, shared = frame.head if frame.opener else "\n\n" + frame.head, ""
+        if any_name and not frame.opener:  # free text ends before the name, so one lexeme will do until there
+            shared, head = head[: head.index(NAME)], head[head.index(NAME) :]
+        named = _any_of(f"{self._text(head, frame.spell(name))} {rule}" for name, rule in rules.items())
+        return f"{self._text(shared)} {named}"
 
     def _arguments(self, tool: AnyTool) -> str:
         function, tags = tool.function, self._format.tags
@@ -221,10 +228,9 @@ def _bare_words(schema: Any, root: dict[str, Any], depth: int = 0) -> list[str |
     return ["null" if word is None else word for word in listed] if plain else None
 
 
-def _bare_call(tools: Sequence[AnyTool]) -> str:
-    """The start of a text that a reader may take for a call without a mark."""
-    names = "|".join(_literally(tool.function.name) for tool in tools)
-    name = f"""({names})["']""" if len(names) <= _BARE_NAMES else ""
+def _bare_call(names: Sequence[str] | None) -> str:
+    """The start of a text that a reader may take for a call without a mark, of one of these tools or of any."""
+    name = "" if names is None else f"""({"|".join(map(_literally, names))})["']"""
     others = r"""(["'](id|type|index)["'][^,]*,\s*)*"""
     return rf"""/[\s,;}}]*\{{\s*{others}["']((arguments|parameters)["']|name["']\s*:\s*["']{name})/"""
 
