@@ -208,7 +208,7 @@ class GrammarPool:
     def open(self, source: str, output: Sequence[int]) -> Grammar:
         """The grammar as it stands after `output`, once it has `settled`."""
         if source not in self._used:
-            self._used[source] = self._unused.pop(source, None) or GrammarProcess(source)
+            self._used[source] = self._unused.pop(source, GrammarProcess(source))
         process = self._used[source]
         grammar = Grammar(self, process, next(self._numbers), output)
         process.users.add(grammar)

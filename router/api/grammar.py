@@ -41,7 +41,7 @@ def requested_constraint(body: GenerationRequest) -> Constraint | None:
         named = response_format.json_schema
         if named is None and response_format.type == "json_schema" and response_format.schema_ is None:
             raise invalid("response_format.json_schema", "Field required", "missing_parameter")
-        given = (named and named.schema_, response_format.schema_, {"type": "object"})
+        given = (named.schema_ if named else None, response_format.schema_, {"type": "object"})
         schemas["response_format"] = next(schema for schema in given if schema is not None)
         lenient = "response_format" if named and not named.strict else None  # the other fields have no such switch
     patterns = {"guided_regex": body.guided_regex, "structured_outputs.regex": outputs.regex}

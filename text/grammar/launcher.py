@@ -49,6 +49,7 @@ class Launcher:
     def __init__(self, model: str) -> None:
         self._model = model
         self._control: socket.socket | None = None
+        self._child: subprocess.Popen[bytes]
 
     def start(self) -> socket.socket:
         """Returns at once, and the tokenizer loads meanwhile. A child that has died is replaced."""
@@ -56,7 +57,7 @@ class Launcher:
             self._control, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-P", "-m", "twostroke.text.grammar.process", self._model]
-                self._child = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL)
+                self._child = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
             self.stop = weakref.finalize(self, _stop, self._control, self._child)
         return self._control
 

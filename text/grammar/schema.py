@@ -153,7 +153,7 @@ class SchemaAdapter:
                 value = {self._name_pattern(name): adapt(inner, name) for name, inner in value.items()}
                 self._require({key: dict.fromkeys(value, True)})
             case "format":
-                known = {key: (_UUIDS if self._options["lenient"] else _UUIDS | _ASCII_FORMATS).get(value, value)}
+                known: Node = {key: (_UUIDS if self._options["lenient"] else _UUIDS | _ASCII_FORMATS).get(value, value)}
                 if not self._probe({"type": "string"} | known):
                     return known
                 if value in _OTHER_FORMATS:
