@@ -73,7 +73,7 @@ class Request:
         """How the output of an earlier attempt ended, if it did."""
         if self.output_length and self.tokens[-1] in self.params.stop_token_ids:
             return "stop"
-        if len(self.tokens) >= self.end and self.prompt_logprobs is None:
+        if self.output_length and len(self.tokens) >= self.end:  # with `max_tokens` 0, the prompt is still computed
             return "length"
         return None
 
