@@ -123,7 +123,8 @@ def disturb(cluster, faults, rng, max_tokens=200):
     requests = mixed_requests(2 * STREAMS, max_tokens, seed=rng.random())
     with ThreadPoolExecutor(len(requests)) as pool:
         cases = list(zip(requests, pool.map(lambda request: read_stream(cluster, *request), requests), strict=True))
-    assert [answer.error for _, answer in cases if answer.error] == []
+    for request, answer in cases:
+        assert not answer.error, (answer.error, request)
     report, stop, recovering, lock = Report(), threading.Event(), threading.Event(), threading.Lock()
     before, lost = cluster.metric("twostroke_readmissions_total"), cluster.metric("twostroke_workers_lost_total")
     clients = [

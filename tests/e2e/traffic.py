@@ -21,7 +21,12 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOL = {"type": "function", "function": {"name": "forecast", "parameters": SCHEMA, "strict": True}}
-COMPLETIONS = [{}, {"n": 3, "temperature": 1}, {"logprobs": 2}, {"guided_regex": "([a-f]{3} [0-9]{2}; ){8}"}]
+COMPLETIONS = [
+    {},
+    {"n": 3, "temperature": 1},
+    {"logprobs": 2},
+    {"guided_regex": "([a-f]{3} [0-9]{2}; ){8}", "ignore_eos": False},
+]
 CHATS = [
     {"n": 2, "logprobs": True, "top_logprobs": 3, "ignore_eos": True},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}},
