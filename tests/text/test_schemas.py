@@ -22,6 +22,7 @@ from tests.support.grammars import multiples, record
 from twostroke.text.grammar.compiler import Compiler
 from twostroke.text.grammar.launcher import GrammarError
 from twostroke.text.grammar.rules import json_rule, lark_rule
+from twostroke.text.grammar.schema import _ENFORCED, _NOT_ENFORCED
 
 BYTES = LLTokenizer("byte")
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -231,6 +232,7 @@ def test_divisors_share_a_budget_so_that_sixteen_large_ones_are_refused_at_once(
     [
         ({"type": "nonsense"}, "`type` at #/properties/a can't be"),
         ({"minLength": "3"}, "`minLength` at #/properties/a can't be"),
+        ({"multipleOf": False}, "`multipleOf` at #/properties/a can't be"),
         ({"required": [1]}, "`required` at #/properties/a can't be"),
         ({"items": [3]}, "#/properties/a/prefixItems/0 must be a schema"),
         ({"$ref": "#/$defs/absent"}, r"`\$ref` at #/properties/a leads nowhere"),
@@ -285,3 +287,27 @@ def test_a_clients_own_rules_are_named_and_may_hold_what_looks_like_a_mark():
     assert allows(compile_rules('start: %json\t{"type": "integer"}\t'), 7)
     with pytest.raises(GrammarError, match=r"^tool 'it': .*missing"):
         compile_rules("start: missing")
+
+
+def test_any_value_under_any_keyword_compiles_or_is_refused_by_name():
+    rng = random.Random(0)
+    keywords = [*_ENFORCED, *_NOT_ENFORCED, "$id", "$schema", "$anchor", "$defs", "discriminator", "additionalItems"]
+    texts = ["", "#", "#/0", "string", "object", "(?=", "(?!a", "[", "\\", r"\u{fffffffffff}", r"\ud800", "http://["]
+    leaves = [None, True, False, 0, -1, 0.5, 1e300, float("inf"), float("nan"), 10**400, *texts]
+
+    def value(depth):
+        kind = rng.randrange(4) if depth else 0
+        if kind == 1:
+            return [value(depth - 1) for _ in range(rng.randrange(3))]
+        return rng.choice(leaves) if kind == 0 else schema(depth - 1)
+
+    def schema(depth):
+        return {rng.choice(keywords): value(depth) for _ in range(rng.randrange(4))}
+
+    outcomes = set()
+    for index in range(1000):
+        try:
+            outcomes.add(compiled(schema(2), strict=index % 2 == 0).is_error())
+        except GrammarError as error:
+            outcomes.add(str(error)[:9])
+    assert outcomes == {False, "tool 'it'"}

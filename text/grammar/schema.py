@@ -193,7 +193,7 @@ class SchemaAdapter:
             return [pattern]
         try:
             return rust_patterns(pattern)
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             raise Unenforceable(error) from None
 
     def _check_string(self, node: Node, path: str) -> None:
@@ -338,7 +338,7 @@ def _is_idle(key: str, value: Any, node: Node) -> bool:
 
 
 def _is_valid(key: str, value: Any) -> bool:
-    if not isinstance(value, _ENFORCED[key]):
+    if not isinstance(value, _ENFORCED[key]) or (isinstance(value, bool) and _ENFORCED[key] == int | float):
         return False
     if key == "type":
         return all(name in _TYPES for name in ([value] if isinstance(value, str) else value))
