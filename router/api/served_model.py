@@ -12,7 +12,7 @@ from twostroke.router.api.body import validate
 from twostroke.router.api.errors import ApiError, invalid, too_long
 from twostroke.router.api.protocol import GenerationRequest
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
-from twostroke.text.tokenizer import load_spec
+from twostroke.text.tokenizer import eos_token_ids, load_spec
 from twostroke.text.tokenizer_process import encode_in_child
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -36,10 +36,7 @@ class ServedModel:
         self.tokenizer, self._pipeline = spec.build(), spec.pipeline
         self.vocabulary = TokenBytes(self.tokenizer)
         self.chat_templates, self.special_tokens = spec.chat_templates, spec.special_tokens
-        # Some chat models name the token that ends a turn only in their tokenizer's config.
-        tokenizer_eos = self.tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
-        eos = dict.fromkeys([*checkpoint.eos_token_ids, tokenizer_eos])
-        self.eos_token_ids = tuple(token for token in eos if token is not None and 0 <= token < self.vocab_size)
+        self.eos_token_ids = eos_token_ids(checkpoint)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

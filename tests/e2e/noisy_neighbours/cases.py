@@ -125,12 +125,12 @@ LAST = b"Connection: close\r\n\r\n"
 EITHER = (200, 400)  # a grammar may be refused for its cost
 LONG_PROMPT = prompt_of(CONTEXT - 8, 0)
 LIGHT_BODY = SHORT | {"user": "a" * 70_000}
+LIGHT_GRAMMAR = SHORT | {"guided_choice": ["yes", "no"]}
 
 CASES = {
     "slow-reader": Case(slow_reader, scaled=False),
-    "costly-schema": abandoned(
-        CHAT, SHORT | {"guided_json": multiples(16), "n": 2}, 1, 3, bystander=SHORT | {"guided_choice": ["yes", "no"]}
-    ),
+    "costly-schema": abandoned(CHAT, SHORT | {"guided_json": multiples(16), "n": 2}, 1, 2, bystander=LIGHT_GRAMMAR),
+    "slow-schema": abandoned(CHAT, SHORT | {"guided_json": multiples(4), "n": 2}, 1, 2, bystander=LIGHT_GRAMMAR),
     "abandoned-bodies": abandoned(CHAT, {"messages": parts(13, limits.CONTENT_PARTS)}, 10, 0.5, bystander=LIGHT_BODY),
     "queued-bodies": abandoned(TOKENIZE, {"prompt": "a " * 2**17}, 100, 2, bystander=LIGHT_BODY),
     "forty-choices": once(TEXT, {"prompt": prompt_of(2000, 0), "n": 40, "max_tokens": 64, "ignore_eos": True}),
