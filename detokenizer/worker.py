@@ -1,6 +1,7 @@
 """The detokenizer process's state machine: `Output` from any worker in, `Output` in order out."""
 
 import logging
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 import zmq
@@ -14,7 +15,8 @@ from twostroke.text.detokenizer import Detokenizer, TokenBytes
 
 log = logging.getLogger(__name__)
 
-REPLAYED_A_STEP = 2048  # tokens of earlier attempts; between two such steps, the other sequences go on
+WORK_A_STEP = 4096  # tokens and characters; between two steps, new messages are handled
+REPLAY_SLICE = 16  # tokens
 
 
 @dataclass(slots=True)
@@ -22,10 +24,15 @@ class _Sequence:
     attempt: int
     detokenizer: Detokenizer
     position: int
-    replay: list[int]  # what is left of the earlier attempts' output
+    has_stop_strings: bool
+    replay: deque[list[int]]  # what is left of the earlier attempts' output, in slices
     characters_sent: int  # of that rest's text
     unsent: str = ""  # replayed text that the router has not had
     ahead: dict[int, Output] = field(default_factory=dict)  # by position
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.replay) or self.position in self.ahead
 
 
 class DetokenizerWorker:
@@ -33,7 +40,8 @@ class DetokenizerWorker:
         self._vocabulary = vocabulary
         self._outbox = outbox
         self._open: dict[str, _Sequence] = {}
-        self._replaying: dict[str, _Sequence] = {}  # they take turns
+        # A replay, or a search for stop strings, can cost more than the tokens took to make. Such work takes turns.
+        self._turns: OrderedDict[str, _Sequence] = OrderedDict()
         # Tokens can overtake their `Open`, which comes another way. Late ones look the same, so they last two pings.
         self._unclaimed: dict[Key, list[Output]] = {}
         self._unclaimed_before: dict[Key, list[Output]] = {}
@@ -46,28 +54,20 @@ class DetokenizerWorker:
                 self._on_open(message)
             case Cancel(request, attempt) if request in self._open and self._open[request].attempt == attempt:
                 del self._open[request]
-                self._replaying.pop(request, None)
+                self._turns.pop(request, None)
             case Ping():
                 self._unclaimed_before, self._unclaimed = self._unclaimed, {}
 
     def step(self) -> None:
-        """Replay a slice. Everything else is done as it arrives."""
-        room = REPLAYED_A_STEP
-        while self._replaying and room:
-            request = next(iter(self._replaying))
-            sequence = self._replaying.pop(request)
-            tokens, sequence.replay = sequence.replay[:room], sequence.replay[room:]
-            room -= len(tokens)
-            text = sequence.detokenizer.feed(tokens).text
-            sequence.unsent += text[sequence.characters_sent :]
-            sequence.characters_sent = max(sequence.characters_sent - len(text), 0)
-            if sequence.replay:
-                self._replaying[request] = sequence
-            else:
-                self._send_in_order(request, sequence)
+        work = 0
+        while self._turns and work < WORK_A_STEP:
+            request, sequence = self._turns.popitem(last=False)
+            work += _replay_slice(sequence) if sequence.replay else self._send_next(request, sequence)
+            if sequence.has_work:
+                self._turns[request] = sequence
 
     def timeout(self) -> float | None:
-        return 0 if self._replaying else None
+        return 0 if self._turns else None
 
     def held(self) -> list[Held]:
         return [Held(request, sequence.attempt, sequence.position) for request, sequence in self._open.items()]
@@ -93,11 +93,15 @@ class DetokenizerWorker:
             include_stop=options.include_stop,
             skip_special=options.skip_special_tokens,
         )
-        sequence = _Sequence(message.attempt, detokenizer, len(message.output), message.output, message.characters_sent)
+        output = message.output
+        replay = deque(output[start : start + REPLAY_SLICE] for start in range(0, len(output), REPLAY_SLICE))
+        sequence = _Sequence(
+            message.attempt, detokenizer, len(output), bool(options.stop), replay, message.characters_sent
+        )
         self._open[message.request] = sequence
-        self._replaying.pop(message.request, None)
-        if sequence.replay:
-            self._replaying[message.request] = sequence
+        self._turns.pop(message.request, None)
+        if replay:
+            self._turns[message.request] = sequence
         key = (message.request, message.attempt)
         for tokens in self._unclaimed_before.pop(key, []) + self._unclaimed.pop(key, []):
             self._on_tokens(tokens)
@@ -108,16 +112,27 @@ class DetokenizerWorker:
             self._unclaimed.setdefault((tokens.request, tokens.attempt), []).append(tokens)
         elif sequence.attempt == tokens.attempt and tokens.position >= sequence.position:
             sequence.ahead[tokens.position] = tokens
-            if not sequence.replay:
-                self._send_in_order(tokens.request, sequence)
+            if not (sequence.replay or sequence.has_stop_strings or tokens.request in self._turns):
+                while sequence.has_work:
+                    self._send_next(tokens.request, sequence)
+            elif sequence.has_work:
+                self._turns[tokens.request] = sequence
 
-    def _send_in_order(self, request: str, sequence: _Sequence) -> None:
-        while (following := sequence.ahead.pop(sequence.position, None)) is not None:
-            _add_text(sequence, following)
-            self._outbox.to_router(following)
-            if following.finish is not None:
-                del self._open[request]
-                return
+    def _send_next(self, request: str, sequence: _Sequence) -> int:
+        output = sequence.ahead.pop(sequence.position)
+        _add_text(sequence, output)
+        self._outbox.to_router(output)
+        if output.finish is not None:
+            sequence.ahead.clear()
+            del self._open[request]
+        return len(output.tokens) + len(output.text)
+
+
+def _replay_slice(sequence: _Sequence) -> int:
+    text = sequence.detokenizer.feed(sequence.replay.popleft()).text
+    sequence.unsent += text[sequence.characters_sent :]
+    sequence.characters_sent = max(sequence.characters_sent - len(text), 0)
+    return REPLAY_SLICE + len(text)
 
 
 def _add_text(sequence: _Sequence, output: Output) -> None:

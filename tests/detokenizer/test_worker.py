@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.detokenizer.worker import REPLAYED_A_STEP, DetokenizerWorker
+from twostroke.detokenizer.worker import WORK_A_STEP, DetokenizerWorker
 from twostroke.text.detokenizer import TokenBytes
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -43,8 +43,23 @@ def test_a_long_replay_holds_up_no_other_sequence(byte_level):
     work.handle(Output("short", 1, 1, [last], "length"))
     for _ in range(3):
         work.step()
-    assert [name for name, _ in sent] == ["short"] and len(earlier) > 3 * REPLAYED_A_STEP
+    assert [name for name, _ in sent] == ["short"] and len(earlier) > 3 * WORK_A_STEP
     work.handle(Cancel("cancelled", 1))
     while work.timeout() == 0:
         work.step()
     assert sent[1:] == [("long", text[5000:])] and work.held() == []
+
+
+def test_a_backlog_of_stop_searches_holds_up_no_other_sequence(byte_level):
+    sent = []
+    work = DetokenizerWorker(TokenBytes.load(byte_level), SimpleNamespace(to_router=sent.append))
+    [token] = load_tokenizer(byte_level).encode("a").ids
+    for name, count in (("heavy", 10_000), ("light", 1)):
+        work.handle(Open(name, 0, [], [], 0, TextOptions(stop=("aab",)), SamplingParams()))
+        for position in range(count):
+            work.handle(Output(name, 0, position, [token], "length" if position == count - 1 else None))
+    work.step()
+    assert [output.request for output in sent[:3]] == ["heavy", "light", "heavy"] and len(sent) < WORK_A_STEP
+    while work.timeout() == 0:
+        work.step()
+    assert "".join(output.text for output in sent) == "a" * 10_001 and work.held() == []

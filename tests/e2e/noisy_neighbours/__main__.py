@@ -74,9 +74,9 @@ def beside_a_stream(cluster, case, share, event_cpu, resting_megabytes, misses):
         wait_for(lambda: plain.events > heard + 50 or plain.error, "the plain stream to go on", interval=0.02)
     misses += [f"the {name} client: {own.error}" for name, own in (("plain", plain), ("heavy", heavy)) if own.error]
     own, children = (now - then for now, then in zip(cluster.cpu_seconds("router"), before))
-    gap, cpu = max(plain.longest_gap, wait), max(own - plain.events * event_cpu, 0) + children
-    misses += [f"a gap of {gap:.2f} s"] if gap >= LONGEST_GAP else []
-    return Figures(seconds, gap, cpu, peak_megabytes(cluster) - resting_megabytes, children)
+    gaps, cpu = plain.gaps | {"before the bystander's answer": wait}, max(own - plain.events * event_cpu, 0) + children
+    misses += [f"a gap of {gap:.2f} s {where}" for where, gap in gaps.items() if gap >= LONGEST_GAP]
+    return Figures(seconds, max(gaps.values()), cpu, peak_megabytes(cluster) - resting_megabytes, children)
 
 
 def after_a_hang_up(cluster, case, seconds, misses):

@@ -174,7 +174,7 @@ CASES = {
     ),
     "stop-strings": request(  # every one is always about to match
         TEXT,
-        lambda size: only(LONGEST_TOKEN, n=63, max_tokens=64, stop=[f"{' ' * (size - 2)}{i:02}" for i in range(64)]),
+        lambda size: only(LONGEST_TOKEN, n=63, max_tokens=256, stop=[f"{' ' * (size - 2)}{i:02}" for i in range(64)]),
         limits.STOP_LENGTH,
     ),
     "logit-bias": request(

@@ -86,7 +86,9 @@ class PlainStreams(Client):
 
     def __init__(self, url):
         super().__init__(url, self._stream)
-        self.events, self.longest_gap, self._heard_at = 0, 0.0, time.monotonic()
+        self.events, self._heard_at = 0, time.monotonic()
+        self.gaps = {"before a first token": 0.0, "within a stream": 0.0}
+        self._where = "before a first token"
 
     def __exit__(self, *_):
         self._hear(b"")
@@ -94,9 +96,12 @@ class PlainStreams(Client):
 
     def _stream(self, sockets):
         while not sockets.left.is_set():
+            self._where = "before a first token"
             sockets.read(sockets.post(CHAT, encoded(self.BODY)), on_data=self._hear)
 
     def _hear(self, data):
         now = time.monotonic()
-        self.longest_gap, self._heard_at = max(self.longest_gap, now - self._heard_at), now
+        self.gaps[self._where] = max(self.gaps[self._where], now - self._heard_at)
+        self._heard_at = now
+        self._where = "within a stream" if b"data: {" in data else self._where
         self.events += data.count(b"data: {")
