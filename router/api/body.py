@@ -17,7 +17,7 @@ from twostroke.router.api.errors import ApiError, invalid
 
 _CONTAINERS = (dict, list)
 _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
-_EMPTY = (False, "", [], {})
+_EMPTY: tuple[Any, ...] = (False, "", [], {})
 _NOT_SUPPORTED = "not supported on this route; leave it out"
 
 # Other servers act on these, so ignoring one would give a wrong answer.

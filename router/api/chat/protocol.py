@@ -49,10 +49,11 @@ def _as_templates_read_them(messages: list[ChatMessage]) -> list[ChatMessage]:
         for position, part in enumerate(message.content if isinstance(message.content, list) else ()):
             if part.text is None and part.refusal is None:
                 raise invalid(f"messages[{index}].content[{position}]", "a text part needs its `text`")
-        if message.refusal and isinstance(message.content, list):
-            message.content.append(TextPart(type="text", text=message.refusal))
-        elif message.refusal:
-            message.content = "\n".join(filter(None, (message.content, message.refusal)))
+        if message.refusal:
+            if isinstance(message.content, list):
+                message.content.append(TextPart(type="text", text=message.refusal))
+            else:
+                message.content = "\n".join(filter(None, (message.content, message.refusal)))
         if message.function_call:
             call_id = f"call_{index}"
             message.tool_calls = [*(message.tool_calls or ()), ToolCall(id=call_id, function=message.function_call)]
