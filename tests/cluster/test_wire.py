@@ -105,7 +105,7 @@ class Tripwire:
         msgpack.packb({"Ping": {"serial": 1}}),
         msgpack.packb([["Settings", {}]]),
         msgpack.packb([["Ping", {"serial": "secret words"}]]),
-        msgpack.packb([["Tokens", {"request": "r", "attempt": 0, "position": 0, "tokens": [1.5]}]]),
+        msgpack.packb([["Output", {"request": "r", "attempt": 0, "position": 0, "tokens": [1.5]}]]),
         msgpack.packb([["Stats", {"counters": {}, "gauges": {"pages_used": float("nan")}}]]),
         msgpack.packb([[["Ping"], msgpack.ExtType(1, b"")]]),
     ],
