@@ -159,6 +159,16 @@ def test_lower_priorities_are_preempted_last(priority, victim):
     assert preempted == {victim}
 
 
+def test_a_request_that_is_admitted_again_counts_only_its_prompt_as_cached():
+    pair = Pair(Engine(FakeRunner()))
+    pair.open(Job("r", [1] * 64, SamplingParams(80)))
+    while len(pair.answers["r"].tokens) < 70:
+        pair.step()
+    pair.restart("r")
+    assert max(output.cached_tokens for output in pair.finish()[0].outputs) == 64
+    assert pair.decode.engine.counters.prefix_cache_hits == 128
+
+
 @pytest.mark.parametrize("prefill_pages", [None, 4, 30])
 def test_an_answer_ends_with_the_pool(prefill_pages):
     engine, prompt, params = Engine(FakeRunner(pages=6)), [1] * 10, SamplingParams(32_000)
