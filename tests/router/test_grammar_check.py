@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import openai
 import pytest
@@ -9,10 +10,12 @@ import pytest
 from tests.support.clusters import is_running, wait_for
 from tests.support.grammars import grammar_processes, multiples, record
 from tests.support.scripted import scripted_router
+from twostroke.cluster.errors import UserError
 from twostroke.router.api import grammar
 from twostroke.router.api.errors import ApiError
 from twostroke.router.api.grammar import Constraint, GrammarCheck
 from twostroke.text.grammar.launcher import Launcher
+from twostroke.text.tokenizer import load_spec
 
 SET = record(tags={"type": "array", "uniqueItems": True})
 HEAVY = [f"start: %json {json.dumps(multiples(64, first))}" for first in (86400, 90000)]  # unmarked, so as they are
@@ -104,3 +107,14 @@ def test_only_a_response_format_that_can_be_strict_and_is_not_skips_a_keyword(ro
     ):
         with pytest.raises(openai.BadRequestError, match="uniqueItems"):
             router.chat(extra_body=fields)
+
+
+def test_a_tokenizer_that_a_launcher_fails_to_convert_is_not_cached(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path / "cache"))
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "tokenizer.json").write_text("{}")
+    launcher = Launcher(str(model))
+    launcher.wait_until_loaded()
+    launcher.stop()
+    with pytest.raises(UserError, match="cannot load the tokenizer"):
+        load_spec(model)

@@ -28,7 +28,7 @@ _WARM_UP = "start: " + json_rule({"properties": {"a": {"type": "string", "patter
 
 
 def main(model: str) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):  # the parent may drain; no child is waited for
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent may drain
         signal.signal(number, signal.SIG_IGN)
     tokenizer: LLTokenizer | str
     try:
@@ -37,6 +37,8 @@ def main(model: str) -> None:
         Compiler(tokenizer, lambda part: None).compile(_WARM_UP)
     except Exception as error:  # llguidance raises plain ones
         tokenizer = f"this model's tokenizer doesn't work with grammars: {error}"
+    # No grammar's process is waited for. Any earlier, this would hide that the tokenizer's conversion had failed.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     control = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
