@@ -18,7 +18,7 @@ PROTOCOL = 2
 
 Role = Literal["prefill", "decode", "detokenizer"]
 Finish = Literal["stop", "length"]
-FailureCode = Literal["invalid_request", "nan_logits"]
+FailureCode = Literal["invalid_request", "nan_logits", "unavailable"]
 Key = tuple[str, int]  # (request, attempt)
 
 

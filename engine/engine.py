@@ -193,7 +193,7 @@ class Engine:
         for request, grammar in list(self._constrained.items()):
             request.row_limit = grammar.row_limit
             if grammar.error:
-                self._fail(request, grammar.error)
+                self._fail(request, grammar.error, grammar.error_code)
             elif request.row_limit and request in self._compiling:
                 self._compiling.remove(request)
                 self._scheduler.enqueue(request)

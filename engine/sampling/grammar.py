@@ -17,6 +17,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from twostroke.cluster.messages import FailureCode
 from twostroke.text.grammar.launcher import COMPILE_SECONDS, MASK_TOO_DEAR, TOO_DEAR, Ask, Launcher, Say
 
 STEP_SHARE_SECONDS = 0.05  # that one grammar's masks are planned to take in a step
@@ -28,6 +29,8 @@ STARTS_AT_ONCE = 8  # so that a burst of grammars holds up no step
 UNUSED_PROCESSES = 16  # are kept for the next request, while they hold no more than:
 UNUSED_BYTES = 2**29
 DEATHS = 2  # of its process over one token, before a request is blamed: the first may have had another cause
+FALSE_STARTS = 3  # in a row, before its requests are given up: a launcher that is dying takes a start with it
+NO_PROCESS = "no process could be started for the grammar"
 
 
 class Grammar:
@@ -38,6 +41,7 @@ class Grammar:
         self.mask: bytes | None = None  # for the next position, once it has come
         self.ahead: list[bytes] | None = None  # behind each draft
         self.error: str | None = None
+        self.error_code: FailureCode = "invalid_request"
         self.deaths = 0
         self.takes_drafts = True
         self._pool = pool
@@ -93,6 +97,8 @@ class GrammarProcess:
         self.overdue = False  # a step gave up waiting for it, and it has not caught up
         self.memory = 0
         self._mask_seconds = 1e-4  # moving average
+        self._began = False  # the present process has said something
+        self._false_starts = 0
 
     @property
     def is_wanted(self) -> bool:
@@ -126,6 +132,7 @@ class GrammarProcess:
                 data = b""
             if not data:
                 return self._ended()
+            self._began, self._false_starts = True, 0
             self._replies.feed(data)
             for kind, value in self._replies:
                 self._take(kind, value)
@@ -140,8 +147,9 @@ class GrammarProcess:
         try:
             self.connection = launcher.launch()
         except OSError as error:
-            return self._blame(self.users, f"no process could be started for the grammar: {error.strerror}")
+            return self._did_not_start(f"{NO_PROCESS}: {error.strerror}")
         self.connection.setblocking(False)
+        self._began = False
         self._replies = msgpack.Unpacker()
         # The router has held it to the limit. Twice that, so that no slower worker refuses a stream that moves to it.
         self._unsent = bytearray(msgpack.packb([self.source, 2 * COMPILE_SECONDS]))
@@ -176,7 +184,9 @@ class GrammarProcess:
 
     def _ended(self) -> None:
         """Only the request that it was working for can be to blame. The others go on in a new process."""
-        if not self.compiled:
+        if not self._began:
+            self._did_not_start(NO_PROCESS)
+        elif not self.compiled:
             self._blame(self.users, TOO_DEAR)
         elif self.asked and self.asked[0][0] is Ask.LOOK_AHEAD:
             self.asked[0][1].takes_drafts = False
@@ -184,14 +194,21 @@ class GrammarProcess:
             self._blame([self.asked[0][1]], MASK_TOO_DEAR)
         self.close()
 
+    def _did_not_start(self, reason: str) -> None:
+        """That is the host's fault, whatever the grammar."""
+        self._false_starts += 1
+        if self._false_starts == FALSE_STARTS:
+            self._false_starts = 0
+            self._fail(self.users, reason, "unavailable")
+
     def _blame(self, grammars: Iterable[Grammar], reason: str) -> None:
         for grammar in grammars:
             grammar.deaths += 1
         self._fail([each for each in grammars if each.deaths >= DEATHS], reason)
 
-    def _fail(self, grammars: Iterable[Grammar], reason: str) -> None:
+    def _fail(self, grammars: Iterable[Grammar], reason: str, code: FailureCode = "invalid_request") -> None:
         for grammar in grammars:
-            grammar.error = reason
+            grammar.error, grammar.error_code = reason, code
 
 
 class GrammarPool:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MOST_LOSSES = 20
 PROMPT_TAIL = 8
+FAILURE_STATUS: dict[m.FailureCode, int] = {"invalid_request": 400, "nan_logits": 500, "unavailable": 503}
 
 
 class Outside(Protocol):
@@ -164,7 +165,7 @@ class Coordinator:
                     self._placement.link_broke(entry.prefill, entry.decode, now)
                 self._restart(entry, message.reason, now)
             case m.Failed():
-                self._fail(entry, 400 if message.code == "invalid_request" else 500, message.code, message.reason)
+                self._fail(entry, FAILURE_STATUS[message.code], message.code, message.reason)
 
     def _on_reserved(self, entry: JournalEntry, held_tokens: int, now: float) -> None:
         assert entry.decode is not None

@@ -1,5 +1,7 @@
 """A grammar's process may be slow, stopped or dead: no other request waits for it, and no text changes."""
 
+import errno
+import socket
 import time
 from dataclasses import replace
 
@@ -9,9 +11,10 @@ import pytest
 from tests.support.clusters import is_running, wait_for
 from tests.support.engines import Pair, one, prompt, run
 from tests.support.grammars import grammar_processes, multiples
-from twostroke.cluster.messages import Job
+from twostroke.cluster.messages import Failed, Job
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.sampling import grammar
+from twostroke.text.grammar.launcher import Launcher
 from twostroke.text.grammar.rules import json_rule
 
 EOS = 2
@@ -112,6 +115,44 @@ def test_a_stream_outlives_its_grammars_process_and_the_launcher(engine, expecte
     wait_for(lambda: launcher.status() == psutil.STATUS_ZOMBIE)
     process.kill()
     assert pair.finish()[0].tokens == expected.tokens
+
+
+def test_a_stream_outlives_a_launcher_that_dies_just_after_its_process(engines, expected, new_processes, monkeypatch):
+    pair = begun(engine := engines())  # without drafts, since a death over theirs is not counted
+    [process] = new_processes()
+    launcher, launch = process.parent(), Launcher.launch
+
+    def launch_and_die(self):
+        monkeypatch.undo()
+        connection = launch(self)
+        launcher.kill()
+        wait_for(lambda: launcher.status() == psutil.STATUS_ZOMBIE)
+        return connection
+
+    monkeypatch.setattr(Launcher, "launch", launch_and_die)
+    launcher.suspend()
+    process.kill()
+    [answer] = pair.finish()
+    engine.close()
+    assert (answer.failure, answer.tokens) == (None, expected.tokens)
+
+
+def failed_fork(launcher):
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    return ours
+
+
+def no_descriptors(launcher):
+    raise OSError(errno.EMFILE, "Too many open files")
+
+
+@pytest.mark.parametrize(("launch", "cause"), [(failed_fork, ""), (no_descriptors, ": Too many open files")])
+def test_a_process_that_cannot_start_is_no_fault_of_the_grammar(engine, monkeypatch, launch, cause):
+    monkeypatch.setattr(Launcher, "launch", launch)
+    engine.add(Job("r", PROMPT, FREE))
+    [(_, event)] = wait_for(engine.step)
+    assert event == Failed("r", 0, f"no process could be started for the grammar{cause}", "unavailable")
 
 
 def test_a_grammar_whose_mask_is_too_dear_fails_alone(engine, expected):

@@ -359,6 +359,14 @@ def test_a_router_that_was_held_up_takes_nobody_for_dead(vocabulary):
     assert len(world.coordinator.membership.members) == 5
 
 
+def test_a_worker_that_cannot_start_a_grammars_process_gives_a_503(vocabulary):
+    world = World(vocabulary, prefill=0, decode=1)
+    world.open(request("r"))
+    world.of_role("decode")[0].to_router(m.Failed("r", 0, "no process", "unavailable"))
+    world.run_until_done()
+    assert (world.errors["r"].status, world.errors["r"].code) == (503, "unavailable")
+
+
 def test_nan_logits_are_the_servers_fault_and_are_counted(vocabulary):
     world = World(vocabulary, prefill=0, decode=1)
     world.open(request("r"))
