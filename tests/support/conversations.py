@@ -78,6 +78,13 @@ CONVERSATIONS = {
         calls(parts("SAY1", "SAY2"), 1),
         result(1, parts("RESULT1", "RESULT2")),
     ),
+    "blank parts": agent(
+        *(say("system", parts("")), say("user", parts(" ")), say("assistant", parts(""))),
+        *(ASK, calls(parts(""), 1), result(1, parts(""))),
+    ),
+    "a blank part": request(ASK, say("assistant", parts("")), ASK_AGAIN),
+    "earlier reasoning in a part": request(ASK, say("assistant", parts("<think>Hm.</think>ANSWER1")), ASK_AGAIN),
+    "a continued blank part": request(ASK, say("assistant", parts("")), **OPEN),
     "tools on offer": agent(SYSTEM, ASK),
     "a tool with only a name": request(ASK, tools=[BARE_TOOL]),
     "a call with empty content": agent(ASK, calls("", 1), result(1)),
@@ -138,7 +145,7 @@ def their_prompt(tokenizer, template, body, arguments=json.loads):
 
 def is_whole(prompt, body):
     """It holds every text, and no list of parts or object of arguments is printed as Python would."""
-    dumped = re.search(r"""['"]type['"]: ['"]text['"]|'city': 'CITY""", prompt or "")
+    dumped = re.search(r"""['"]type['"]: ['"]text['"]|ANSWER1'}]|'city': 'CITY""", prompt or "")
     return prompt is not None and words(body) <= words(prompt) and not dumped
 
 

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _RESERVED_VARIABLES = ("messages", "tools", "chat_template")
 _MAX_TEMPLATE_BYTES = 2**20
+_PRINTED_PART = "zqpartqz"
 
 
 class ChatFormat:
@@ -103,6 +104,8 @@ class _Marks:
         self.conversation = replace(conversation, turns=turns, tools=tools)
 
     def first_lost(self, prompt: str) -> str | None:
+        if _PRINTED_PART in prompt:
+            return "messages"
         shown = shown_marks(prompt)
         return next((place for each, place in self.places.items() if each not in shown), None)
 
@@ -119,7 +122,7 @@ class _Marks:
         turn = dict(given)
         marked = partial(self._answer, current=current) if turn["role"] == "assistant" else self._mark
         if isinstance(turn.get("content"), list):
-            turn["content"] = [part | {"text": marked(part["text"], place)} for part in turn["content"]]
+            turn["content"] = [_marked_part(marked(part["text"], place)) for part in turn["content"]]
         elif "content" in turn:
             turn["content"] = marked(turn["content"], place)
         if "reasoning" in turn:
@@ -148,6 +151,11 @@ class _Marks:
         function = tool["function"]
         marked = {key: self._mark(function[key], place) for key in ("name", "description") if key in function}
         return tool | {"function": function | marked}
+
+
+def _marked_part(text: str) -> dict[str, str]:
+    """The added keys show if a template prints the part as it is, even with a blank text or with one end cut off."""
+    return {f"{_PRINTED_PART}_start": "", "type": "text", "text": text, f"{_PRINTED_PART}_end": ""}
 
 
 def _turn(message: ChatMessage, index: int, probed: ProbedTemplate) -> Turn:
