@@ -26,6 +26,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each templa
 # A template that expects a string may print a list of parts as it is. That doesn't count as showing their text.
 _SHOWN_MARK = re.compile(r"""zq(?<!['"]text['"], ['"]text['"]: ['"]zq)(?<!['"]thinking['"]: ['"]zq)\d+qz""")
 _OPEN_END = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' mark, which some templates look for
+_STEPS_A_CHECK = 256
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -76,8 +77,13 @@ class _TimedSandbox(ImmutableSandboxedEnvironment):
 
     def _check_time(self) -> None:
         self._lookups += 1
-        if self._lookups % 256 == 0 and time.thread_time() > _deadline.get():
-            raise TimeoutError
+        if self._lookups % _STEPS_A_CHECK == 0:
+            _check_deadline()
+
+
+def _check_deadline() -> None:
+    if time.thread_time() > _deadline.get():
+        raise TimeoutError
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -86,7 +92,15 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
+    if indent is None:
+        return encoder.encode(value)
+    pieces = []
+    for count, piece in enumerate(encoder.iterencode(value), 1):  # indenting a deep value makes it 100 times as long
+        pieces.append(piece)
+        if count % _STEPS_A_CHECK == 0:
+            _check_deadline()
+    return "".join(pieces)
 
 
 class ChatTemplate:

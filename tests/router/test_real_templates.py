@@ -126,6 +126,16 @@ def test_a_quadratic_template_is_stopped(model, monkeypatch, name):
         our_prompt(chat, agent(ASK, *[calls("", 1), result(1)] * 2000))
 
 
+def test_indenting_a_deep_schema_is_stopped(model, monkeypatch):
+    """Each of its values gets a line of over 200 characters, with no lookup in between."""
+    chat, nested = chat_format(model, default=source("llama3_1")), [0] * 200_000
+    for _ in range(56):
+        nested = [nested]
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS_IN_ALL", 0.1)
+    with pytest.raises(ApiError, match=r"takes over 0\.1 s"):
+        our_prompt(chat, request(ASK, tools=[{"function": {"name": "deep", "parameters": {"default": nested}}}]))
+
+
 def test_an_ordinary_chat_with_the_default_model_is_not_rewritten_for_having_parts(model, tokenizer):
     messages = [say("assistant", "Hello."), say("user", "One"), say("user", "Two\nThree")]
     expected = tokenizer.apply_chat_template(
