@@ -66,6 +66,13 @@ def test_thinking_modes(scripted):
     assert scripted.requests[0].params.thinking is False
 
 
+@pytest.mark.parametrize("begun", ["<think>So", [{"type": "text", "text": "<think>So"}]], ids=["string", "parts"])
+def test_reasoning_can_be_continued(scripted, begun):
+    scripted.script = ["me.</think>Yes"]
+    answer = scripted.chat([*HI, {"role": "assistant", "content": begun}], extra_body={"continue_final_message": True})
+    assert summary(answer.choices[0])[:2] == ("me.", "Yes")
+
+
 @pytest.mark.parametrize(
     ("thinking", "text", "allowed"),
     [

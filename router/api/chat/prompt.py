@@ -125,7 +125,8 @@ def _reasoning(tags: ReasoningTags | None, prompt: str, body: ChatRequest) -> tu
     if ending.endswith(tags.opening):
         return tags, True
     if body.continue_final_message:
-        begun = body.messages[-1].content
-        inside = isinstance(begun, str) and begun.rfind(tags.opening) > begun.rfind(tags.closing)
+        content = body.messages[-1].content or ""
+        begun = content if isinstance(content, str) else "\n".join(part.text or "" for part in content)
+        inside = begun.rfind(tags.opening) > begun.rfind(tags.closing)
         return tags if inside else None, inside
     return None if ending.endswith(tags.closing) else tags, False
