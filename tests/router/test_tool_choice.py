@@ -111,6 +111,15 @@ def test_none_after_a_tool_result_gives_a_plain_answer(byte_level):
         assert scripted.anthropic.messages.count_tokens(**fields).input_tokens == len(scripted.requests[0].prompt)
 
 
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_tokenize_gives_the_prompt_of_that_choice(scripted, choice):
+    scripted.chat(tools=[COUNT], tool_choice=choice)
+    body = {"messages": HI, "tools": [COUNT], "tool_choice": choice}
+    assert scripted.openai.post(f"{scripted.url}/tokenize", body=body, cast_to=object)["tokens"] == (
+        scripted.requests[0].prompt
+    )
+
+
 @pytest.fixture(scope="module")
 def marked_folder(byte_level, tmp_path_factory):
     """A tokenizer with tokens for the marks that real ones have them for, and one with none."""

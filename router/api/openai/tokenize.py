@@ -1,5 +1,7 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
+from typing import Literal
+
 from typing_extensions import TypedDict
 
 from twostroke.router.api.body import RequestBody
@@ -13,6 +15,7 @@ from twostroke.router.api.served_model import ServedModel
 class TokenizeRequest(RequestBody, TemplateOptions):
     prompt: str | None = None
     messages: ChatMessages | None = None
+    tool_choice: Literal["none", "auto"] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
@@ -37,7 +40,8 @@ def tokenize(chat: ChatFormat, body: TokenizeRequest) -> TokenizeResponse:
     if body.prompt is not None and body.messages is None:
         ids = model.encode(body.prompt, "prompt", body.add_special_tokens is not False, model.max_tokenize_len)
     elif body.messages is not None and body.prompt is None:
-        ids = chat.tokenize(body.messages, body, bool(body.add_special_tokens))
+        options = body.model_copy(update={"tools": None}) if body.tool_choice == "none" else body
+        ids = chat.tokenize(body.messages, options, bool(body.add_special_tokens))
     else:
         raise invalid("prompt", "give either prompt or messages")
     names = [model.tokenizer.id_to_token(token) for token in ids] if body.return_token_strs else None
