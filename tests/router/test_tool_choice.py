@@ -218,6 +218,7 @@ def test_no_spelling_of_a_bare_call_escapes_the_grammar(marked_folder):
             ]:
                 assert not grammar_allows(scripted, start + '{"n": 12}' + end)
             assert grammar_allows(scripted, '{"name":"count","parameters":{"n": 7}}')
+            assert grammar_allows(scripted, '{"name": "Ada"}') == (not others)  # too many names to tell it from
 
         scripted.chat([*HI, {"role": "tool", "content": "7"}], tools=[COUNT], tool_choice="none")
         assert grammar_allows(scripted, "<b>7</b> {}") and not grammar_allows(scripted, '{"name": "count"}')
