@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from twostroke.cluster.messages import Cancel, Open, Output, TextOptions
+from twostroke.cluster.messages import Cancel, Open, Output, Ping, TextOptions
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.detokenizer.worker import WORK_A_STEP, DetokenizerWorker
 from twostroke.text.detokenizer import TokenBytes
@@ -20,14 +20,22 @@ def test_state_lifetime(byte_level):
     long = [by_bytes[bytes([byte])] for byte in ("天気🦜" * 100).encode()]
     work.handle(Open("long", 0, [], [], 0, options, params))
     for index in range(100_000):
-        work.handle(Open(str(index), 0, [], [], 0, options, params))
-        work.handle(Output(str(index), 0, 0, long[:1], "length") if index % 3 else Cancel(str(index), 0))
+        name = str(index)
+        work.handle(Open(name, 0, [], [], 0, TextOptions(stop=("never",)) if index % 2 else options, params))
+        work.handle(Output(name, 0, 0, long[:1], "length" if index % 3 else None))
+        if index % 3 == 0:
+            work.handle(Cancel(name, 0))
+            work.handle(Output(name, 0, 1, long[:1]))  # it was on its way
+            assert work.timeout() is None
+        work.step()
         if index % 100 == 0:
             position = index // 100
             work.handle(Output("long", 0, position, [long[position]], "length" if position == 999 else None))
     assert "".join(pieces) == "天気🦜" * 100
     assert work.held() == []
-    assert all(not value for value in vars(work).values() if type(value) is dict)
+    for serial in range(2):
+        work.handle(Ping(serial))
+    assert not any(value for value in vars(work).values() if isinstance(value, dict) and value is not vocabulary)
 
 
 def test_a_long_replay_holds_up_no_other_sequence(byte_level):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import openai
 import pytest
@@ -286,11 +287,14 @@ def test_tokenize_and_detokenize(cluster, chat, tokenizer):
 def test_a_client_that_hangs_up_frees_its_pages(cluster, stream):
     body = {"prompt": "Left " * 20, "max_tokens": 8000, "ignore_eos": True, "stream": stream, "n": 4, "draft_length": 0}
     before = cluster.get("/cluster")["generation_tokens"]
+    aborted = partial(cluster.metric, "vllm:request_success_total", finished_reason="abort")
+    aborted_before = aborted()
     connection = connect(cluster.url, "/v1/completions", body)
     wait_for(lambda: cluster.get("/cluster")["generation_tokens"] > before + 4)
     connection.close()
     wait_for(lambda: all(worker["requests"] == worker["kv_pages_used"] == 0 for worker in cluster.workers()))
-    assert cluster.get("/cluster")["generation_tokens"] < before + 4 * 8000
+    # Choices that ran to their end, or were paused for want of a reader, would hold no pages either.
+    assert (cluster.get("/cluster")["requests"], aborted()) == (0, aborted_before + 4)
 
 
 def test_logs_name_the_request_and_not_its_text(cluster, complete):

@@ -125,26 +125,30 @@ def test_regex_and_choice(client, fields, pattern):
         assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
 
 
+LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+
+
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "cause"),
     [
-        {"response_format": as_format({"type": "nonsense"})},
-        {"response_format": as_format({"$ref": "#/$defs/absent"})},
-        {"response_format": as_format({"$ref": "#"})},
-        {"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})},
-        {"response_format": as_format({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, True)},
-        {"guided_json": "{"},
-        {"guided_json": multiples(16), "n": 2},
-        {"guided_regex": "(a"},
-        {"guided_regex": "(" * 20_000 + "a" + ")" * 20_000},
-        {"guided_regex": "a", "guided_choice": ["a"]},
-        {"guided_regex": "a", "ignore_eos": True},
+        ({"response_format": as_format({"type": "nonsense"})}, "`type` at #"),
+        ({"response_format": as_format({"$ref": "#/$defs/absent"})}, "leads nowhere"),
+        ({"response_format": as_format({"$ref": "#"})}, "nothing fits it"),
+        ({"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})}, "greater than maximum"),
+        ({"response_format": as_format(LENIENT, True)}, "`uniqueItems` at #"),
+        ({"guided_json": "{"}, "not valid JSON"),
+        ({"guided_json": multiples(16), "n": 2}, "`multipleOf` at #"),
+        ({"guided_regex": "(a"}, "unclosed group"),
+        ({"guided_regex": "(" * 20_000 + "a" + ")" * 20_000}, "nested"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "combined with guided_choice"),
+        ({"ignore_eos": True, "guided_regex": "a"}, "combined with a constrained answer"),
     ],
-    ids=lambda fields: json.dumps(fields)[-60:],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_a_bad_constraint_is_a_400(chat, fields):
-    with pytest.raises(openai.BadRequestError):
+def test_a_bad_constraint_is_a_400_that_names_its_field_and_cause(chat, fields, cause):
+    with pytest.raises(openai.BadRequestError) as refused:
         chat(extra_body=fields, stream=True)
+    assert refused.value.param == next(iter(fields)) and cause in refused.value.body["message"]
 
 
 def test_required_and_named_tool_calls(chat):
