@@ -47,11 +47,11 @@ class PromptTooLong(ApiError):
     anthropic_message: str
 
 
-def too_long(param: str, tokens: int, limit: int, exact: bool = True) -> ApiError:
+def too_long(param: str, tokens: int, limit: int, exact: bool = True, cause: str = "") -> ApiError:
     """`limit` includes the answer. Unless `exact`, `tokens` is an estimate."""
     count = f"{tokens}" if exact else f"more than {limit}"
     problem = f"the prompt has {count} tokens, but the maximum context length is {limit} tokens, answer included"
-    error = PromptTooLong(f"{param}: {problem}", param, code="context_length_exceeded")
+    error = PromptTooLong(f"{param}: {problem}{cause}", param, code="context_length_exceeded")
     error.anthropic_message = f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum"
     return error
 

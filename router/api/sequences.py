@@ -94,7 +94,8 @@ def _max_tokens(
         raise invalid(prompts.param, "the prompt is empty")
     limit = min(model.max_model_len, kv_limit or model.max_model_len)
     if prompt_length + (wanted != 0) > limit:
-        raise too_long(prompts.param, prompt_length, limit)
+        cause = ", since a worker's KV pool holds no more (--kv-tokens)" if limit < model.max_model_len else ""
+        raise too_long(prompts.param, prompt_length, limit, cause=cause)
     if wanted is None:
         wanted = max(model.defaults.max_completion_tokens or prompts.default_max_tokens, body.min_tokens or 0, 1)
     elif (body.min_tokens or 0) > wanted:

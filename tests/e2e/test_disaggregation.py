@@ -80,11 +80,15 @@ def test_requests_that_outgrow_the_pool_are_preempted_and_keep_their_text(plain,
     wait_until_idle(cramped)
 
 
-@pytest.mark.parametrize(("prompt", "max_tokens"), [(3000, 1), (2000, 100)])
-def test_a_request_that_can_never_fit_gets_a_400(cramped, prompt, max_tokens):
-    body = {"model": cramped.model_name, "prompt": prompt_of(prompt, 0), "max_tokens": max_tokens, "stream": True}
+def test_a_prompt_that_can_never_fit_gets_a_400(cramped):
+    body = {"model": cramped.model_name, "prompt": prompt_of(3000, 0), "max_tokens": 1, "stream": True}
     status, text = cramped.request("/v1/completions", body)
     assert status == 400 and "--kv-tokens" in text
+
+
+def test_an_answer_that_outgrows_the_pool_ends_with_it(cramped):
+    answer = cramped.post("/v1/completions", {"prompt": prompt_of(2000, 0), "max_tokens": 100, "ignore_eos": True})
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 2048)
 
 
 def test_a_first_token_that_is_eos_never_reaches_decode(cluster):
