@@ -168,7 +168,7 @@ class GrammarCheck:
         return problem or ""
 
     async def _run(self, source: str, until: tuple[Say, ...]) -> str | None:
-        """What is wrong with the grammar, which may be nothing. None if it is too slow to tell."""
+        """What is wrong with the grammar, which may be nothing. None if the quick lane can't tell."""
         part, messages, loop = None, msgpack.Unpacker(), asyncio.get_running_loop()
         with contextlib.suppress(OSError), self._launcher.launch() as connection:
             connection.setblocking(False)
@@ -182,4 +182,6 @@ class GrammarCheck:
                         return None if kind == Say.SLOW else value or ""
         if part is None:
             raise DispatchError(503, "unavailable", "no process could be started for the grammar", retry_after=1)
+        if Say.SLOW in until:  # no limit ends a process this early, so something else killed it
+            return None
         return f"{part}: {TOO_DEAR}" if part else TOO_DEAR

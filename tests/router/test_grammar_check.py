@@ -3,7 +3,9 @@
 import asyncio
 import json
 import shutil
+import socket
 
+import msgpack
 import openai
 import pytest
 
@@ -14,7 +16,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.router.api import grammar
 from twostroke.router.api.errors import ApiError
 from twostroke.router.api.grammar import Constraint, GrammarCheck
-from twostroke.text.grammar.launcher import Launcher
+from twostroke.text.grammar.launcher import Launcher, Say
 from twostroke.text.tokenizer import load_spec
 
 SET = record(tags={"type": "array", "uniqueItems": True})
@@ -85,6 +87,22 @@ def test_the_limit_binds_the_real_compile_and_names_the_tool(launcher, monkeypat
     rule = grammar.json_rule(multiples(4), where="tool 'days'")
     with pytest.raises(ApiError, match="tools: tool 'days': the grammar is too complex"):
         asyncio.run(GrammarCheck(launcher).check(Constraint("tools", f"start: {rule}")))
+
+
+def test_a_compile_that_is_killed_early_is_no_verdict_on_the_grammar(launcher, monkeypatch):
+    def dying():
+        monkeypatch.undo()
+        ours, theirs = socket.socketpair()
+        theirs.sendall(msgpack.packb([Say.AT, ""]))
+        theirs.shutdown(socket.SHUT_WR)
+        held.append(theirs)
+        return ours
+
+    held = []
+    monkeypatch.setattr(launcher, "launch", dying)
+    asyncio.run(GrammarCheck(launcher).check(Constraint("guided_regex", "start: /a+/")))
+    held.pop().close()
+    assert launcher.launches == 1
 
 
 def tools(strict):

@@ -67,7 +67,7 @@ def reason(message: str) -> str:
     """llguidance's message on one line, without its excerpts of the grammar and its advice on options of its own."""
     message = message.partition("\n<non-verbose/>")[0].partition(". Enable '")[0]
     lines = [line for line in message.splitlines() if not re.match(r"\s|\d+ \||$", line)]
-    text = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |error: ", "", " ".join(lines))
+    text = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |(?<!parse )error: ", "", " ".join(lines))
     if text.startswith("NoExtension"):
         return "nothing fits it"
     return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"  # the cause follows a quoted regex
