@@ -179,7 +179,7 @@ class Output:
     drafted: int = 0  # drafts verified in this step
     accepted: int = 0  # tokens[:accepted] were drafts
     logprobs: list[TokenLogprobs] | None = None  # one for each token
-    prompt_logprobs: list[TokenLogprobs] | None = None  # with position 0 only, for prompt[1:]
+    prompt_logprobs: bytes | None = None  # with position 0 only, for prompt[1:]; see `pack_logprobs`
     cached_tokens: int = 0  # with position 0: prompt tokens that a prefix cache supplied
     text: str = ""  # the characters that are now safe to send
     stop: str | None = None  # the stop string that ended it

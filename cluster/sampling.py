@@ -1,6 +1,11 @@
 """What decides a request's tokens, apart from its prompt. Messages carry it whole."""
 
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
+
+import msgpack
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +39,12 @@ class TokenLogprobs:
 
     logprob: float  # of the token that stands there
     top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), likeliest first
+
+
+def pack_logprobs(entries: Iterable[TokenLogprobs]) -> bytes:
+    """As objects, a long prompt's logprobs would stall each process that they pass. Packs can be concatenated."""
+    return b"".join(msgpack.packb((entry.logprob, entry.top)) for entry in entries)
+
+
+def unpack_logprobs(packed: bytes) -> Iterator[TokenLogprobs]:
+    return starmap(TokenLogprobs, msgpack.Unpacker(io.BytesIO(packed), use_list=False))

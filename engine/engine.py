@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 
 from twostroke.cluster.messages import Dropped, Failed, FailureCode, Finish, Job, Output, Reserved, Started
+from twostroke.cluster.sampling import pack_logprobs
 from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
 from twostroke.engine.kv_cache.manager import KVCacheManager
 from twostroke.engine.request import Phase, Request
@@ -77,7 +78,7 @@ class Engine:
         kv = self.cache.new_request(job.cache_salt, job.parent or job.request)
         request = Request(job, tokens, len(job.prompt), params, end, rank, remote, prefill_only, kv)
         if params.prompt_logprobs is not None and not job.output:
-            request.prompt_logprobs = []
+            request.prompt_logprobs = bytearray()
         self.requests[job.request] = request
         self._stuck = False
         if reason := request.fault(self.executor.vocab_size, self.max_length):
@@ -252,10 +253,13 @@ class Engine:
     def _update_chunk(self, request: Request, end: int, run: list[int], sampled: Sampled | None) -> None:
         self.cache.publish(request.kv, request.tokens, end)
         if sampled and sampled.prompt_logprobs and request.prompt_logprobs is not None:
-            request.prompt_logprobs += sampled.prompt_logprobs.read()
+            scores = sampled.prompt_logprobs.read()
+            request.prompt_logprobs += pack_logprobs(scores)
+            request.scored_nan |= has_nan(scores)
         if run and (output := self._emit(request, NO_DRAFT, run, sampled)):
             output.cached_tokens = min(request.cached_tokens or 0, request.prompt_length)
-            output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+            if request.prompt_logprobs is not None:
+                output.prompt_logprobs, request.prompt_logprobs = bytes(request.prompt_logprobs), None
 
     def _emit(self, request: Request, choice: DraftChoice, run: list[int], sampled: Sampled | None) -> Output | None:
         """Report a run of tokens; None if the request failed in its place."""
@@ -269,7 +273,7 @@ class Engine:
         output = Output(job.request, job.attempt, position, tokens, finish, choice.length, accepted)
         if sampled and sampled.logprobs:
             output.logprobs = sampled.logprobs.read()[: len(tokens)]
-        if NO_TOKEN in tokens or (sampled and has_nan(output.logprobs, request.prompt_logprobs)):
+        if NO_TOKEN in tokens or request.scored_nan or (sampled and has_nan(output.logprobs)):
             self._fail(request, NAN_LOGITS, "nan_logits")
             return None
         self._events.append((job, output))

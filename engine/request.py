@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from twostroke.cluster.messages import Finish, Job, Key
-from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
+from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.drafts.lookup import Lookup
 from twostroke.engine.kv_cache.manager import RequestKV
 from twostroke.engine.sampling.logits_processor import LogitsProcessor
@@ -44,7 +44,8 @@ class Request:
     row_limit: int = sys.maxsize  # for which its grammar has masks in time; 0 while it waits for the first
 
     logits_processor: LogitsProcessor | None = None
-    prompt_logprobs: list[TokenLogprobs] | None = None  # gathered while its prompt is scored
+    prompt_logprobs: bytearray | None = None  # packed, while its prompt is scored
+    scored_nan: bool = False
     lookup: Lookup | None = None
     acceptance: Any = None  # the draft policy's own
 

@@ -36,9 +36,9 @@ class Logprobs:
         return [TokenLogprobs(own, tuple(zip(ids, top, strict=True))) for own, ids, top in rows]
 
 
-def has_nan(*logprobs: list[TokenLogprobs] | None) -> bool:
+def has_nan(logprobs: list[TokenLogprobs] | None) -> bool:
     """The sampler sees no NaN that a mask has covered, and none of a prompt's rows."""
-    return any(math.isnan(entry.logprob) for entries in logprobs for entry in entries or ())
+    return any(math.isnan(entry.logprob) for entry in logprobs or ())
 
 
 @dataclass(slots=True)

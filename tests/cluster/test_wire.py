@@ -10,7 +10,7 @@ from twostroke.cluster import messages as m
 from twostroke.cluster import wire
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.network import Network
-from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
+from twostroke.cluster.sampling import SamplingParams, TokenLogprobs, pack_logprobs
 from twostroke.cluster.settings import Settings
 from twostroke.cluster.wire import send
 
@@ -29,7 +29,7 @@ EXAMPLES = [
     m.Announcement("link", "a", 0, 64, m.KVChunk("r", 1, 0, 30, (m.Segment(0, 0, 32),), 7)),
     m.Rendezvous("link", "key", b"\x00\xff"),
     m.Open("r", 1, [1], [3], 4, m.TextOptions(("天気", "\0")), PARAMS),
-    m.Output("r", 1, 0, [5], "stop", 3, 1, SCORES, SCORES, 16),
+    m.Output("r", 1, 0, [5], "stop", 3, 1, SCORES, pack_logprobs(SCORES), 16),
     m.Output("r", 1, 0, [5], "length", 3, 1, SCORES, text="🦜", stop="\n"),
     m.Join(1, "decode", "d", 9, "host", m.Fingerprint({"a": "b"}), ("a",), 100, 6, {"c": "d"}),
     m.Heartbeat("d", 2),

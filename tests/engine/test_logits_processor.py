@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from tests.support.engines import one, prompt, run
 from twostroke.cluster.messages import Job, Output
-from twostroke.cluster.sampling import SamplingParams
+from twostroke.cluster.sampling import SamplingParams, unpack_logprobs
 from twostroke.text.tokenizer import load_tokenizer
 
 EOS = 2
@@ -139,5 +139,5 @@ def test_prompt_logprobs_are_whole_across_chunks_cache_and_hand_off(engines, ora
     scores = cold.outputs[0].prompt_logprobs
     assert scores == warm.outputs[0].prompt_logprobs == remote.outputs[0].prompt_logprobs
     expected = oracle(tokens).log_softmax(dim=1)[range(149), tokens[1:]]
-    assert [entry.logprob for entry in scores] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert [entry.logprob for entry in unpack_logprobs(scores)] == pytest.approx(expected.tolist(), abs=1e-3)
     assert len(cold.tokens) == max_tokens and cold.tokens == warm.tokens == remote.tokens

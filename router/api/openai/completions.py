@@ -5,6 +5,7 @@ from json.encoder import encode_basestring_ascii
 from typing import Annotated, Literal, NotRequired, cast
 
 from twostroke.cluster.messages import Output
+from twostroke.cluster.sampling import unpack_logprobs
 from twostroke.router.api import limits
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.grammar import requested_constraint, whole_grammar
@@ -129,7 +130,7 @@ class CompletionWriter(OpenAiWriter):
                 ruler = Detokenizer(vocabulary, skip_special=False)
                 added_bos = prompt[0] in vocabulary.special_ids and not echo.startswith(self.model.decode(prompt[:1]))
                 logprobs.add(prompt[:1], [None], None if added_bos else ruler)
-                logprobs.add(prompt[1:], output.prompt_logprobs or [], ruler)
+                logprobs.add(prompt[1:], unpack_logprobs(output.prompt_logprobs or b""), ruler)
                 logprobs.offset = len(echo)
             skip_special = self.sequences[0].options.skip_special_tokens
             self._logprobs[index] = logprobs, Detokenizer(vocabulary, prompt, skip_special=skip_special)

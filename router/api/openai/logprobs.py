@@ -52,7 +52,7 @@ class LogprobColumns:
         self._vocabulary = vocabulary
         self._columns = self._empty()
 
-    def add(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None], ruler: Detokenizer | None) -> None:
+    def add(self, tokens: Sequence[int], entries: Iterable[TokenLogprobs | None], ruler: Detokenizer | None) -> None:
         """`ruler` says how many characters each token adds; without one they add none."""
         for token, entry in zip(tokens, entries, strict=True):
             self._columns["tokens"].append(self._name(token))

@@ -127,8 +127,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is stopped
     print(HEADING, flush=True)
     began, missed = time.monotonic(), []
-    for vocabulary, group in itertools.groupby(names, lambda name: CASES[name].vocabulary):
-        with running_cluster(vocabulary) as cluster:
+    for model, group in itertools.groupby(names, lambda name: (CASES[name].vocabulary, CASES[name].context)):
+        with running_cluster(*model) as cluster:
             cluster.renew_router()
             cpu_an_event(cluster, 0.5)
             event_cpu = cpu_an_event(cluster, 2)

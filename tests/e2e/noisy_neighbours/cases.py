@@ -21,6 +21,7 @@ class Case(NamedTuple):
     scaled: bool = True
     bystander: dict | None = None  # a light chat that another client sends meanwhile
     vocabulary: int = VOCABULARY
+    context: int = CONTEXT
 
 
 def encoded(body):
@@ -197,4 +198,9 @@ CASES = {
         CHAT, lambda count: SHORT | {"guided_regex": f"(.{{1,50}} ){{1,{count}}}x", "n": 128}, 2000, EITHER
     ),
     "first-grammar": once(CHAT, SHORT | {"guided_json": {"type": "object"}}, vocabulary=152_000),
+    "one-scored-prompt": request(
+        TEXT,
+        lambda count: {"prompt": prompt_of(count, 0), "echo": True, "logprobs": 20, "max_tokens": 0, "stream": True},
+        limits.LOGPROB_ENTRIES // 21,
+    )._replace(context=2**16),
 }

@@ -20,11 +20,11 @@ LETTER, STRAY_BYTE = (3 + _BYTES.index(character) for character in "a\xa1")
 LONGEST_TOKEN = 3 + 256 + 5  # 64 spaces
 
 
-def write_model_with_words(folder, size):
+def write_model_with_words(folder, size, context):
     """After the bytes, its vocabulary has runs of 2 to 64 spaces, and then made-up words."""
     from tests.support.tiny import write_model
 
-    write_model(folder, vocab_size=size, max_position_embeddings=CONTEXT)
+    write_model(folder, vocab_size=size, max_position_embeddings=context)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     runs, vocabulary = ["Ġ" * 2**power for power in range(7)], tokenizer["model"]["vocab"]
     words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
@@ -35,8 +35,8 @@ def write_model_with_words(folder, size):
 
 
 class Cluster(Server):
-    def __init__(self, folder, vocabulary):
-        super().__init__(None, write_model_with_words(folder / "model", vocabulary))
+    def __init__(self, folder, vocabulary, context):
+        super().__init__(None, write_model_with_words(folder / "model", vocabulary, context))
         self.folder, self.processes = folder, {}
 
     def start(self, role, **settings):
@@ -79,9 +79,9 @@ class Cluster(Server):
 
 
 @contextlib.contextmanager
-def running_cluster(vocabulary):
+def running_cluster(vocabulary, context):
     with tempfile.TemporaryDirectory(prefix="twostroke-") as folder:
-        cluster = Cluster(Path(folder), vocabulary)
+        cluster = Cluster(Path(folder), vocabulary, context)
         try:
             for role in ("detokenizer", "prefill", "decode"):
                 cluster.start(role)
