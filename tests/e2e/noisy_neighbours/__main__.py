@@ -25,7 +25,7 @@ AFTERMATH_SECONDS, AFTERMATH_CPU = 0.5, 0.06  # clock ticks and heartbeats make 
 
 HEADING = f"""\
 gap: the longest in a plain stream, or in the wait for a bystander's answer; under {LONGEST_GAP:g} s
-cpu, MB: the router's, without the plain stream's part; at most {STEEPEST_GROWTH} times as much for 10 times the input
+cpu, MB: the router's, for the heavy client alone; at most {STEEPEST_GROWTH} times as much for 10 times the input
 children: the part of cpu that the router's child processes took, to compile grammars and to tokenize huge texts
 after: CPU seconds of all processes, from 1 s to {1 + AFTERMATH_SECONDS:g} s after a hang-up; at most {AFTERMATH_CPU:g}
 
@@ -49,17 +49,21 @@ def peak_megabytes(cluster):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
-def cpu_an_event(cluster, seconds):
-    """What the plain stream costs the router."""
-    before, _ = cluster.cpu_seconds("router")
-    with PlainStreams(cluster.url) as plain:
-        time.sleep(seconds)
-    return (cluster.cpu_seconds("router")[0] - before) / max(plain.events, 1)
+def measure(cluster, case, share, resting_megabytes, misses):
+    """The router's costs come from a run without the plain stream, whose own vary too much to be subtracted."""
+    behaviour, before = case.make(share), cluster.cpu_seconds("router")
+    with Client(cluster.url, behaviour) as heavy:
+        heavy.join()
+    wait_until_idle(cluster)
+    own, children = (now - then for now, then in zip(cluster.cpu_seconds("router"), before))
+    megabytes = peak_megabytes(cluster) - resting_megabytes
+    misses += [f"the heavy client, alone: {heavy.error}"] if heavy.error else []
+    return Figures(*beside_a_stream(cluster, case, share, misses), own + children, megabytes, children)
 
 
-def beside_a_stream(cluster, case, share, event_cpu, resting_megabytes, misses):
-    behaviour, wait = case.make(share), 0.0
-    before, began = cluster.cpu_seconds("router"), time.monotonic()
+def beside_a_stream(cluster, case, share, misses):
+    """The heavy client's seconds, and the longest gap."""
+    behaviour, wait, began = case.make(share), 0.0, time.monotonic()
     with PlainStreams(cluster.url) as plain, Client(cluster.url, behaviour) as heavy:
         if case.bystander:
             time.sleep(0.3)
@@ -73,10 +77,9 @@ def beside_a_stream(cluster, case, share, event_cpu, resting_megabytes, misses):
         heard = plain.events  # clearing up after the heavy client may stall the plain stream too
         wait_for(lambda: plain.events > heard + 50 or plain.error, "the plain stream to go on", interval=0.02)
     misses += [f"the {name} client: {own.error}" for name, own in (("plain", plain), ("heavy", heavy)) if own.error]
-    own, children = (now - then for now, then in zip(cluster.cpu_seconds("router"), before))
-    gaps, cpu = plain.gaps | {"before the bystander's answer": wait}, max(own - plain.events * event_cpu, 0) + children
+    gaps = plain.gaps | {"before the bystander's answer": wait}
     misses += [f"a gap of {gap:.2f} s {where}" for where, gap in gaps.items() if gap >= LONGEST_GAP]
-    return Figures(seconds, max(gaps.values()), cpu, peak_megabytes(cluster) - resting_megabytes, children)
+    return seconds, max(gaps.values())
 
 
 def after_a_hang_up(cluster, case, seconds, misses):
@@ -95,16 +98,17 @@ def after_a_hang_up(cluster, case, seconds, misses):
     return sum(spent.values())
 
 
-def run(cluster, name, case, event_cpu):
+def run(cluster, name, case):
     """Print the case's line, and return what it missed."""
     misses = []
     cluster.renew_router()
-    cpu_an_event(cluster, 0.1)  # warms the new router up
+    with PlainStreams(cluster.url):  # warms the new router up
+        time.sleep(0.1)
     resting = peak_megabytes(cluster)
     print(f"{name:20}", end="", flush=True)
-    tenth = beside_a_stream(cluster, case, 0.1, event_cpu, resting, misses) if case.scaled else None
+    tenth = measure(cluster, case, 0.1, resting, misses) if case.scaled else None
     print(f"{tenth or ''!s:26}", end="", flush=True)
-    full = beside_a_stream(cluster, case, 1, event_cpu, resting, misses)
+    full = measure(cluster, case, 1, resting, misses)
     print(f"{full}{full.children:9.2f}", end="", flush=True)
     wait_until_idle(cluster)
     after = after_a_hang_up(cluster, case, min(full.seconds / 3, 2), misses)
@@ -129,10 +133,7 @@ def main():
     began, missed = time.monotonic(), []
     for model, group in itertools.groupby(names, lambda name: (CASES[name].vocabulary, CASES[name].context)):
         with running_cluster(*model) as cluster:
-            cluster.renew_router()
-            cpu_an_event(cluster, 0.5)
-            event_cpu = cpu_an_event(cluster, 2)
-            missed += [name for name in group if run(cluster, name, CASES[name], event_cpu)]
+            missed += [name for name in group if run(cluster, name, CASES[name])]
     print(f"\n{len(names)} cases in {time.monotonic() - began:.0f} s; missed: {', '.join(missed) or 'none'}")
     sys.exit(bool(missed))
 
