@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from twostroke.kernels.quantized import Coding, QuantizedWeight, Weight
 from twostroke.kernels.recall import Recall, add_recall, latest_tokens
 
 # Columns of `Slots.fields`. The last three hold the bits of a float32.
@@ -64,15 +65,16 @@ class Matrix:
     inputs: int
     gated: bool = False
     bias: Tensor | None = None
-    scales: Tensor | None = None  # of int8 weights
+    scales: Tensor | None = None  # of int8 weights; of a `QuantizedWeight`, one for each row
+    coding: Coding | None = None  # set if it was a `QuantizedWeight`
+    group_scales: Tensor | None = None  # these two, unless the layout has them in `data`
+    zeros: Tensor | None = None
+    order: Tensor | None = None  # as `QuantizedWeight.in_groups` gives it
+    errors: Tensor | None = None  # of a screen, the coarse copy of a matrix: bounds on how far it is from that
 
-
-@dataclass(frozen=True, slots=True)
-class Screen:
-    """A coarse copy of a matrix, with bounds on its errors."""
-
-    coarse: Matrix
-    errors: Tensor
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for name in _STACKED if (part := getattr(self, name)) is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,17 +140,29 @@ class MLAHeads:
     first_key: int = 0  # as in `Heads`
 
 
+class UnlikeMatrices(ValueError):
+    """A stack's matrices must have one layout."""
+
+
+_STACKED = ("data", "scales", "group_scales", "zeros", "order")
+
+
 def stacked(matrices: Iterator[Matrix], count: int) -> Matrix:
     """Copies them in one at a time, so that they are never all held twice."""
     first = next(matrices)
-    data = first.data.new_empty(count, *first.data.shape)
-    scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
+    held = {name: part for name in _STACKED if (part := getattr(first, name)) is not None}
+    stacks = {name: part.new_empty(count, *part.shape) for name, part in held.items()}
     for index in range(count):
         matrix = next(matrices) if index else first
-        data[index] = matrix.data
-        if scales is not None and matrix.scales is not None:
-            scales[index] = matrix.scales
-    return replace(first, data=data, scales=scales)
+        if _form(matrix) != _form(first):
+            raise UnlikeMatrices(f"number {index} is quantized otherwise than the first")
+        for name, stack in stacks.items():
+            stack[index] = getattr(matrix, name)
+    return replace(first, **stacks)
+
+
+def _form(matrix: Matrix) -> object:
+    return matrix.coding, [getattr(getattr(matrix, name), "shape", None) for name in _STACKED]
 
 
 class Kernels(ABC):
@@ -158,21 +172,31 @@ class Kernels(ABC):
     kv_layout: str  # workers can exchange pages only if this is equal
     arithmetic: str  # workers give the same bits only if this is equal
     synchronous: bool = True  # results are there when a call returns, so reading one costs nothing
+    int8_inputs: bool = False  # a GEMM with a `QuantizedWeight` may round its inputs to int8
+    packing: str = ""  # if set, any process with the same value packs the same bytes, and they are on the host
     int8_guesses: bool = False  # a matrix that only ranks a draft's guesses is better kept as int8
 
     # Memory
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
-        """Pack a host weight. A gated one is the gate's rows followed by the up projection's. `int8` quantizes it."""
+    def matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+        """Pack a host weight. A gated one is the gate's rows, then the up projection's. `int8` rounds a plain one."""
 
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
-        """Pack `count` weights of one shape for `grouped_linear`. Data and scales gain a dimension, in front."""
+    def quantize(self, weight: Tensor, format: str) -> QuantizedWeight:
+        """Round a host weight to int4, int5 or int6."""
+        raise ValueError(f"the {self.name} kernels can't quantize")
+
+    def stack(self, weights: Iterable[Weight], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+        """Pack `count` weights of one shape for `grouped_linear`. Every tensor gains a dimension, in front."""
         return stacked((self.matrix(weight, gated=gated, int8=int8) for weight in weights), count)
 
-    def screen(self, weight: Tensor) -> Screen | None:
-        """What `peak_linear` needs beside the unquantized matrix, if this set gains by that."""
-        return None
+    def screens(self, matrix: Matrix) -> bool:
+        """Whether `peak_linear` is faster than `linear` for this unquantized matrix."""
+        return False
+
+    def screen(self, weight: Tensor) -> Matrix:
+        """What `peak_linear` then needs beside it."""
+        raise ValueError(f"the {self.name} kernels don't screen")
 
     @abstractmethod
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
@@ -259,7 +283,7 @@ class Kernels(ABC):
         `out` has the activations' type, or float32 for logits.
         """
 
-    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Screen, out: Tensor) -> None:
+    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Matrix, out: Tensor) -> None:
         """Like `linear`, but only each row's largest values are sure to be exact. The others stay below them."""
         self.linear(x, matrix, out)
 

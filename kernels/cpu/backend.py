@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,18 +10,20 @@ from torch import Tensor
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
 from twostroke.kernels.cpu.attention import attention_call
-from twostroke.kernels.cpu.gemm import linear_call
+from twostroke.kernels.cpu.gemm import Rounding, linear_call
 from twostroke.kernels.cpu.kv import head_elements, rope_write_call
 from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
 from twostroke.kernels.cpu.mla import entry_elements, mla_attention_call, mla_write_call
 from twostroke.kernels.cpu.moe import grouped_linear_call, mix_call, route_call
 from twostroke.kernels.cpu.packing import pack
+from twostroke.kernels.cpu.quantizer import quantize_call
 from twostroke.kernels.cpu.recall import recall_call
 from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
 from twostroke.kernels.cpu.sampling import sample_call
 from twostroke.kernels.cpu.screening import MOST_WEIGHTS, refine_call, strip_errors
 from twostroke.kernels.cpu.tape import Call, Stretch, Tape
 from twostroke.kernels.cpu.team import shared_team
+from twostroke.kernels.cpu.tiles import BLOCK
 from twostroke.kernels.interface import (
     Heads,
     Kernels,
@@ -30,10 +33,10 @@ from twostroke.kernels.interface import (
     Proposal,
     Routing,
     Rows,
-    Screen,
     Slots,
     stacked,
 )
+from twostroke.kernels.quantized import QuantizedWeight, Weight, runs
 from twostroke.kernels.recall import Recall
 
 KEPT_TAPES = 1024
@@ -60,6 +63,7 @@ class CpuKernels(Kernels):
         self.kv_layout = f"cpu/{str(kv_dtype).removeprefix('torch.')}"
         integers = "/vnni" if processor.HAS_INT8_DOT else "/int16" if processor.HAS_INT16_DOT else ""
         self.arithmetic = f"cpu/{'bfloat16' if bf16_dot else 'float32'}{integers}"
+        self.packing = f"{self.arithmetic}/{processor.PANEL}"
         self._team = shared_team(threads or processor.usable_cores())
         self._store = WeightStore()
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
@@ -75,19 +79,27 @@ class CpuKernels(Kernels):
             kv_dtype = "float32" if stored == "float32" else "float16"
         kernels = cls(bf16_dot, getattr(torch, kv_dtype), threads)
         kernels.int8_guesses = "float32" not in (stored, activations)
+        kernels.int8_inputs = activations != "float32" and bool(processor.BYTE_DOT)
         return kernels
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         return pack(self._store, weight, bias, gated, int8)
 
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool = False, int8: bool = False) -> Matrix:
+    def quantize(self, weight: Tensor, format: str) -> QuantizedWeight:
+        call, codes, scales = quantize_call(weight, format)
+        self.submit(call)
+        inputs = weight.shape[1]
+        return QuantizedWeight(format, codes.view(torch.uint8)[:, :inputs], scales.bfloat16(), runs(inputs, BLOCK))
+
+    def stack(self, weights: Iterable[Weight], count: int, gated: bool = False, int8: bool = False) -> Matrix:
         return stacked((pack(_PassingStore(), weight, None, gated, int8) for weight in weights), count)
 
-    def screen(self, weight: Tensor) -> Screen | None:
+    def screens(self, matrix: Matrix) -> bool:
         # VNNI's int8 inputs, and bfloat16 ones, loosen the bound until a third of the strips pass it.
-        if not processor.HAS_INT16_DOT or self.bf16_dot or weight.numel() > MOST_WEIGHTS:
-            return None
-        return Screen(self.matrix(weight, int8=True), strip_errors(weight))
+        return processor.HAS_INT16_DOT and not self.bf16_dot and matrix.outputs * matrix.inputs <= MOST_WEIGHTS
+
+    def screen(self, weight: Tensor) -> Matrix:
+        return replace(self.matrix(weight, int8=True), errors=strip_errors(weight))
 
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         elements = head_elements(head_size, self.kv_dtype)
@@ -154,11 +166,11 @@ class CpuKernels(Kernels):
         self.submit(move_call(x, out, norm=norm))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
-        self.submit(linear_call(x, matrix, out, norm, add, self.bf16_dot))
+        self.submit(linear_call(x, matrix, out, norm, add, Rounding(self.bf16_dot, self.int8_inputs)))
 
-    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Screen, out: Tensor) -> None:
-        self.linear(x, screen.coarse, out)
-        self.submit(refine_call(x, matrix, screen.errors, out))
+    def peak_linear(self, x: Tensor, matrix: Matrix, screen: Matrix, out: Tensor) -> None:
+        self.linear(x, screen, out)
+        self.submit(refine_call(x, matrix, screen, out))
 
     def rope_write(self, qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor) -> None:
         self.submit(rope_write_call(qkv, rows, heads, cache))
@@ -178,7 +190,7 @@ class CpuKernels(Kernels):
         self.submit(route_call(logits, routing, picks, weights))
 
     def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
-        self.submit(grouped_linear_call(x, stack, picks, out, self.bf16_dot))
+        self.submit(grouped_linear_call(x, stack, picks, out, Rounding(self.bf16_dot, self.int8_inputs)))
 
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:
         self.submit(mix_call(parts, weights, out, add))

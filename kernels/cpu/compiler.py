@@ -1,8 +1,9 @@
 """Compiles kernels on first use, and keeps the machine code on disk.
 
 A kernel is a plain function of (arguments, item, previous, scratch). `arguments[0]` is a NamedTuple in which each
-tensor has become a pointer to its element type, so one source serves every precision. `item` is the piece of work
-to do, `previous` the one this thread did last in the same call (or -1), and `scratch` the thread's own memory.
+tensor has become a pointer to its element type, so one source serves every precision. A member that is neither a
+tensor nor a number is `Static`. `item` is the piece of work to do, `previous` the one this thread did last in the same
+call (or -1), and `scratch` the thread's own memory.
 """
 
 import functools
@@ -12,14 +13,16 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
 from filelock import FileLock
+from llvmlite import ir
 from numba import types
+from numba.extending import models, register_model
 
 from twostroke.cluster.files import cache_dir
 from twostroke.cluster.pages import PAGE_TOKENS
@@ -41,9 +44,28 @@ OPTIONS = {"error_model": "numpy", "_nrt": False}
 PACKAGE = Path(__file__).parent.parent
 
 
+class Static(types.Type):
+    """An argument that is known when the kernel is compiled. Intrinsics read its `value`."""
+
+    def __init__(self, value: Hashable) -> None:
+        self.value = value
+        super().__init__(f"Static({value!r})")
+
+
+@register_model(Static)
+class _StaticModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Static) -> None:
+        super().__init__(manager, kind, ir.IntType(64))
+
+
 def inline(function: Callable[..., Any]) -> Any:
     """Marks a helper that kernels call."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)(function)
+
+
+def pasted(function: Callable[..., Any]) -> Any:
+    """Like `inline`, but not compiled on its own first, which would double the time that a large helper takes."""
+    return numba.njit(inline="always", **OPTIONS)(function)
 
 
 @functools.cache
@@ -103,8 +125,10 @@ def _checksum(entry: Path) -> bytes:
 
 
 @functools.cache
-def kernel_address(kernel: Callable[..., None], arguments: type, kinds: tuple[torch.dtype | type, ...]) -> int:
-    scalars = {float: types.float64, int: types.int64, bool: types.int64}
-    fields = [types.CPointer(ELEMENTS[kind]) if isinstance(kind, torch.dtype) else scalars[kind] for kind in kinds]
+def kernel_address(kernel: Callable[..., None], arguments: type, kinds: tuple[Hashable, ...]) -> int:
+    """A kind is a tensor's dtype, a number's type, or a static value."""
+    known: dict[Hashable, Any] = {float: types.float64, int: types.int64, bool: types.int64}
+    known |= {dtype: types.CPointer(element) for dtype, element in ELEMENTS.items()}
+    fields = [known[kind] if kind in known else Static(kind) for kind in kinds]
     record = types.CPointer(types.BaseTuple.from_types(fields, arguments))
     return int(compile_function(kernel, record, types.int64, types.int64, types.CPointer(types.float32)).address)

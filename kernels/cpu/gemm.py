@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
+from numba.extending import intrinsic
 from torch import Tensor
 
-from twostroke.kernels.cpu.compiler import inline
-from twostroke.kernels.cpu.native import element_bytes, integer_limit, pointer_like, present
+from twostroke.kernels.cpu.coded_tiles import Block, coded_loop, takes_int8_inputs
+from twostroke.kernels.cpu.compiler import inline, pasted
+from twostroke.kernels.cpu.native import element_bytes, integer_limit, lowered, pointer_like, present
 from twostroke.kernels.cpu.packing import GATED_RUN, STRIP
 from twostroke.kernels.cpu.processor import HAS_INT16_DOT, PANEL, TILE
 from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
-from twostroke.kernels.cpu.tiles import BLOCK, multiply_panel
+from twostroke.kernels.cpu.tiles import BLOCK, STEP_WORDS, plain_loop
 from twostroke.kernels.cpu.vector import (
     WIDTH,
     exp,
@@ -32,10 +35,18 @@ from twostroke.kernels.cpu.vector import (
     total,
 )
 from twostroke.kernels.interface import Matrix, Norm
+from twostroke.kernels.quantized import Coding
 
 BAND_BYTES = 384 * 1024  # of staged rows, which stay in the second-level cache while the weights pass
 AHEAD_BYTES = 4096
 SUMS = TILE * STRIP  # floats at the front of the scratch
+
+
+class Rounding(NamedTuple):
+    """What a GEMM's inputs may be rounded to, for a faster dot product."""
+
+    bfloat16: bool = False  # beside bfloat16 weights
+    int8: bool = False  # beside a `QuantizedWeight`
 
 
 class GemmArgs(NamedTuple):
@@ -50,8 +61,14 @@ class GemmArgs(NamedTuple):
     blocks: int
     strips: int
     weights: Any
+    coding: Coding | None
+    panel_size: int  # elements of the weights
     pace: int  # their bytes for one step of the inner loop
     scales: Any
+    panel_scales: int
+    group: int  # staged int8 inputs that share a sum
+    zero: int  # the code of 0, whose product with that sum is taken off
+    order: Any
     bias: Any
     norm: Any
     eps: float
@@ -61,32 +78,45 @@ class GemmArgs(NamedTuple):
     int_type: Any
 
 
-def staged_type(matrix: Matrix, bf16_dot: bool) -> torch.dtype:
+def staged_type(matrix: Matrix, rounding: Rounding) -> torch.dtype:
+    if matrix.coding:
+        return torch.int8 if rounding.int8 and takes_int8_inputs(matrix.coding) else torch.float32
     if matrix.data.dtype == torch.uint8:
         return torch.int8
     if matrix.data.dtype == torch.int8 and HAS_INT16_DOT:
         return torch.int16
-    return torch.bfloat16 if bf16_dot and matrix.data.dtype == torch.bfloat16 else torch.float32
+    return torch.bfloat16 if rounding.bfloat16 and matrix.data.dtype == torch.bfloat16 else torch.float32
 
 
 def tile_bytes(blocks: int, staged: torch.dtype) -> int:
-    return TILE * blocks * (BLOCK * staged.itemsize + 8)
+    return TILE * blocks * (BLOCK * staged.itemsize + 4 * STEP_WORDS)
 
 
-def gemm_args(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, bf16_dot: bool) -> GemmArgs:
+def gemm_args(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, rounding: Rounding) -> GemmArgs:
     """With the tallest band that the cache allows."""
-    rows, blocks, staged = len(x), -(-matrix.inputs // BLOCK), staged_type(matrix, bf16_dot)
+    rows, coding, staged = len(x), matrix.coding, staged_type(matrix, rounding)
+    blocks = -(-(matrix.inputs if matrix.order is None else matrix.order.shape[-1]) // BLOCK)
+    zero = 128 if coding is None else Block(coding).zero if coding.symmetric else 1  # each column then brings its own
     band = min(rows, TILE * max(4, BAND_BYTES // tile_bytes(blocks, staged)))
     strips = -(-matrix.outputs // (GATED_RUN if matrix.gated else STRIP))
     return GemmArgs(
         *(x, x.stride(0), out, out.stride(0), rows, band, matrix.inputs, matrix.outputs, blocks, strips),
-        matrix.data,
-        matrix.data.shape[-1] * matrix.data.element_size(),
-        NO_FLOATS if matrix.scales is None else matrix.scales,
-        NO_FLOATS if matrix.bias is None else matrix.bias,
-        NO_FLOATS if norm is None else norm.weight,
-        0.0 if norm is None else float(norm.eps),
-        *(matrix.gated, add, torch.empty(0, dtype=staged), NO_INTS),
+        weights=matrix.data,
+        coding=coding,
+        panel_size=matrix.data.shape[-2] * matrix.data.shape[-1],
+        pace=matrix.data.shape[-1] * matrix.data.element_size(),
+        scales=NO_FLOATS if matrix.scales is None else matrix.scales,
+        panel_scales=PANEL if coding else blocks * PANEL,
+        group=coding.group if coding else BLOCK,
+        zero=zero,
+        order=NO_INTS if matrix.order is None else matrix.order,
+        bias=NO_FLOATS if matrix.bias is None else matrix.bias,
+        norm=NO_FLOATS if norm is None else norm.weight,
+        eps=0.0 if norm is None else float(norm.eps),
+        gated=matrix.gated,
+        add=add,
+        staged_type=torch.empty(0, dtype=staged),
+        int_type=NO_INTS,
     )
 
 
@@ -95,8 +125,8 @@ def band_bytes(a: GemmArgs) -> int:
     return 4 * (SUMS + BLOCK + WIDTH) + -(-a.band // TILE) * tile_bytes(a.blocks, a.staged_type.dtype)
 
 
-def linear_call(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, bf16_dot: bool) -> Call:
-    a = gemm_args(x, matrix, out, norm, add, bf16_dot)
+def linear_call(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, rounding: Rounding) -> Call:
+    a = gemm_args(x, matrix, out, norm, add, rounding)
     bands = -(-a.rows // a.band)
     a = a._replace(band=-(-a.rows // bands))
     return Call(linear, a, -(-a.rows // a.band) * a.strips, band_bytes(a))
@@ -110,7 +140,7 @@ class Band(NamedTuple):
     height: int
     sums: Any  # of one tile by one strip, as [panel][TILE][PANEL]
     spare: Any  # [BLOCK]
-    steps: Any  # [tile][block][TILE][2], as `multiply_panel` takes them
+    steps: Any  # [tile][block][TILE][STEP_WORDS], as `multiply` takes them
     staged: Any  # [tile][block][TILE][BLOCK]
 
 
@@ -122,23 +152,32 @@ def aligned(floats: int) -> int:
 @inline
 def lay_out_band(a: Any, rows: int, scratch: Any) -> Band:
     tiles, steps = (rows + TILE - 1) // TILE, scratch + (SUMS + BLOCK)
-    staged = pointer_like(steps + aligned(tiles * a.blocks * 2 * TILE), a.staged_type)
+    staged = pointer_like(steps + aligned(tiles * a.blocks * STEP_WORDS * TILE), a.staged_type)
     return Band(rows, tiles, (rows + tiles - 1) // tiles, scratch, scratch + SUMS, steps, staged)
 
 
 @inline
-def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
-    """Normalise `x` and store it in the GEMM's own input type, as that row of the band."""
+def gather_block(a: Any, x: Any, factor: float, order: Any, out: Any) -> None:
+    for at in range(BLOCK):
+        index = order[at]
+        out[at] = 0.0 if index < 0 else x[index] * factor * a.norm[index] if present(a.norm) else x[index]
+
+
+@inline
+def stage_row(a: Any, band: Band, row: int, x: Any, matrix: int) -> None:
+    """Normalise `x` and store it in the GEMM's own input type, as that row of the band, for that matrix of a stack."""
     tile, place = divmod(row, band.height)
     first = tile * a.blocks * TILE + place
-    staged, steps, spare = band.staged + first * BLOCK, band.steps + first * 2, band.spare
+    staged, steps, spare = band.staged + first * BLOCK, band.steps + first * STEP_WORDS, band.spare
     factor = rms_factor(x, a.inputs, a.eps) if present(a.norm) else 1.0
     zeros = spread(0.0)  # or NaN, which integers can't hold
     for block in range(a.blocks):
         into, peak = staged + block * TILE * BLOCK, spread(1e-30)
+        if present(a.order):
+            gather_block(a, x, factor, a.order + (matrix * a.blocks + block) * BLOCK, spare)
         for at in range(0, BLOCK, WIDTH):
-            values = load_upto(x, block * BLOCK + at, a.inputs, 0.0)
-            if present(a.norm):
+            values = load(spare, at) if present(a.order) else load_upto(x, block * BLOCK + at, a.inputs, 0.0)
+            if present(a.norm) and not present(a.order):
                 values = values * factor * load_upto(a.norm, block * BLOCK + at, a.inputs, 0.0)
             if integer_limit(staged):
                 store(spare, at, values)
@@ -147,29 +186,43 @@ def stage_row(a: Any, band: Band, row: int, x: Any) -> None:
                 store(into, at, values)
         if integer_limit(staged):
             step, whole = largest(peak) / np.float32(integer_limit(staged)), spread(0.0)
+            steps[block * STEP_WORDS * TILE] = step
+            sums = pointer_like(steps, a.int_type) + (block * STEP_WORDS * TILE + 1)
             for at in range(0, BLOCK, WIDTH):
                 values = rounded(load(spare, at) * (np.float32(1) / step))
                 store(into, at, values)
                 whole = whole + values
-            steps[block * 2 * TILE] = step
-            if element_bytes(staged) == 1:
-                pointer_like(steps, a.int_type)[block * 2 * TILE + 1] = -128 * int(total(whole))
+                if element_bytes(staged) == 1 and not (at + WIDTH) & (a.group - 1):
+                    sums[0] = -a.zero * int(total(whole))
+                    sums, whole = sums + 1, spread(0.0)
     if integer_limit(staged):
         steps[0] += total(zeros)
 
 
-@inline
+@intrinsic
+def multiply(
+    _: Any, coding: Any, rows: Any, staged: Any, steps: Any, panel: Any, scales: Any, blocks: Any, ahead: Any,
+    pace: Any, out: Any,
+) -> Any:  # fmt: skip
+    """out[TILE][PANEL] = staged inputs @ a packed panel, while prefetching from `ahead`, `pace` bytes a step."""
+    emit = coded_loop(coding.value, staged.dtype) if coding.value else plain_loop(staged.dtype, panel.dtype)
+    count = types.int64
+    signature = types.void(coding, count, staged, steps, panel, scales, count, ahead, count, out)
+    return lowered(signature, lambda b, _, *values: emit(b, *values))
+
+
+@pasted
 def multiply_strip(a: Any, band: Band, tile: int, strip: int) -> int:
     """Fill `band.sums`, and return the tile's height. A stack's strips are numbered through all its matrices."""
     height, first = min(band.height, band.rows - tile * band.height), tile * a.blocks * TILE
-    staged, steps, size = band.staged + first * BLOCK, band.steps + first * 2, a.blocks * BLOCK * PANEL
+    staged, steps, size = band.staged + first * BLOCK, band.steps + first * STEP_WORDS, a.panel_size
     for part in range(STRIP // PANEL):
-        panel = strip * (STRIP // PANEL) + part
-        weights, scales = a.weights + panel * size, a.scales + panel * a.blocks * PANEL
+        panel, sums = strip * (STRIP // PANEL) + part, band.sums + part * TILE * PANEL
+        weights, scales = a.weights + panel * size, a.scales + panel * a.panel_scales
         ahead, pace = weights + AHEAD_BYTES // element_bytes(weights), a.pace
         if band.tiles > 1:  # only the first tile would wait for memory, so each fetches its share of the next panel
             ahead, pace = weights + (size + size * tile // band.tiles), pace // band.tiles + 1
-        multiply_panel(height, staged, steps, weights, scales, a.blocks, ahead, pace, band.sums + part * TILE * PANEL)
+        multiply(a.coding, height, staged, steps, weights, scales, a.blocks, ahead, pace, sums)
     return height
 
 
@@ -208,7 +261,7 @@ def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     band = lay_out_band(a, min(a.band, a.rows - first_row), scratch)
     if previous < 0 or previous // a.strips != number:  # each thread stages its own copy, which saves a barrier
         for row in range(band.rows):
-            stage_row(a, band, row, a.x + (first_row + row) * a.x_stride)
+            stage_row(a, band, row, a.x + (first_row + row) * a.x_stride, 0)
     for tile in range(band.tiles):
         height = multiply_strip(a, band, tile, strip)
         finish_tile(a, band, height, strip, a.out + (first_row + tile * band.height) * a.out_stride)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from twostroke.kernels.cpu.backend import CpuKernels
+from twostroke.kernels.cpu.gemm import multiply
 from twostroke.kernels.cpu.memory import lazy_zeros
 from twostroke.kernels.cpu.native import pointer_like, prefetch
 from twostroke.kernels.cpu.processor import FAST_BF16_DOT, PANEL, TILE, usable_cores
 from twostroke.kernels.cpu.tape import Call
-from twostroke.kernels.cpu.tiles import BLOCK, multiply_panel
+from twostroke.kernels.cpu.tiles import BLOCK
 from twostroke.kernels.cpu.vector import WIDTH, load, spread, store
 
 READ_BYTES = 2**30  # well beyond the caches
@@ -37,13 +38,14 @@ def read_piece(arguments: Any, item: int, previous: int, scratch: Any) -> None:
 
 class MultiplyArgs(NamedTuple):
     panel: Any
+    coding: None = None
 
 
 def multiply_in_cache(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     panel = arguments[0].panel
     staged = pointer_like(scratch + TILE * PANEL, panel)
     for _ in range(REPEATS):
-        multiply_panel(TILE, staged, scratch, panel, scratch, BLOCKS, panel, 0, scratch)
+        multiply(arguments[0].coding, TILE, staged, scratch, panel, scratch, BLOCKS, panel, 0, scratch)
 
 
 def _best_seconds(kernels: CpuKernels, call: Call) -> float:

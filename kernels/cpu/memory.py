@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,13 +15,20 @@ LINE = 64
 
 
 def lazy_bytes(size: int, huge: bool = False) -> Tensor:
+    return _aligned(_region(size, huge), huge)[:size]
+
+
+def _region(size: int, huge: bool) -> mmap.mmap:
     region = mmap.mmap(-1, size + (HUGE_PAGE if huge else LINE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
+    return region
+
+
+def _aligned(region: mmap.mmap, huge: bool) -> Tensor:
     whole = torch.frombuffer(region, dtype=torch.uint8)
-    start = -whole.data_ptr() % HUGE_PAGE if huge else 0
-    return whole[start : start + size]
+    return whole[-whole.data_ptr() % HUGE_PAGE if huge else 0 :]
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> Tensor:
@@ -30,12 +39,15 @@ class WeightStore:
     """Keeps weights end to end in huge pages, so that streaming them seldom misses the TLB."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._slab: Callable[[], mmap.mmap | None] = lambda: None  # weak, so that it goes with its last weight
+        self._used = 0
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A contiguous copy."""
-        size = tensor.numel() * tensor.element_size()
-        if size > len(self._free):
-            self._free = lazy_bytes(max(size, SLAB), huge=True)
-        place, self._free = self._free[:size], self._free[-(-size // LINE) * LINE :]
+        size, slab = tensor.nbytes, self._slab()
+        if slab is None or self._used + size > len(slab) - HUGE_PAGE:
+            slab = _region(max(size, SLAB), huge=True)
+            self._slab, self._used = weakref.ref(slab), 0
+        place = _aligned(slab, huge=True)[self._used :][:size]
+        self._used += -(-size // LINE) * LINE
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

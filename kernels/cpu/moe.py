@@ -12,6 +12,7 @@ from torch import Tensor
 from twostroke.kernels.cpu.compiler import inline
 from twostroke.kernels.cpu.gemm import (
     GemmArgs,
+    Rounding,
     aligned,
     band_bytes,
     finish_row,
@@ -115,9 +116,9 @@ _PICKS = {"picks": Any, "picks_stride": int, "parts": int, "part_stride": int}
 GroupedGemmArgs = NamedTuple("GroupedGemmArgs", [*GemmArgs.__annotations__.items(), *_PICKS.items()])  # type: ignore[misc]
 
 
-def grouped_linear_call(x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, bf16_dot: bool) -> Call:
+def grouped_linear_call(x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, rounding: Rounding) -> Call:
     """An item is one matrix, one band of the rows that picked it, and one strip of columns."""
-    a = gemm_args(x, stack, out, None, add=False, bf16_dot=bf16_dot)
+    a = gemm_args(x, stack, out, None, add=False, rounding=rounding)
     picked = (NO_INTS, 0) if picks is None else (picks, picks.stride(0))
     parts = out.shape[1] // stack.outputs, stack.inputs if x.shape[1] > stack.inputs else 0
     items, scratch = len(stack.data) * -(-a.rows // a.band) * a.strips, 4 * (a.band + WIDTH) + band_bytes(a)
@@ -151,7 +152,7 @@ def grouped_linear(arguments: Any, item: int, previous: int, scratch: Any) -> No
     if fresh:
         for member in range(band.rows):
             row, part = divmod(members[1 + member], a.parts)
-            stage_row(a, band, member, a.x + (row * a.x_stride + part * a.part_stride))
+            stage_row(a, band, member, a.x + (row * a.x_stride + part * a.part_stride), matrix)
     for tile in range(band.tiles):
         for place in range(multiply_strip(a, band, tile, matrix * a.strips + strip)):
             row, part = divmod(members[1 + tile * band.height + place], a.parts)

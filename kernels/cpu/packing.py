@@ -1,14 +1,20 @@
-"""Lays a weight out for `tiles.multiply_panel`: [panel][inputs / n][PANEL][n], with n inputs sharing a lane."""
+"""Lays a weight out in panels of columns.
+
+A plain one is [panel][inputs / n][PANEL][n], with n inputs sharing a lane. A `QuantizedWeight` is [panel][block], each
+a `Block`.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from twostroke.kernels.cpu.coded_tiles import QUAD, VALUE_SCALES, Block
 from twostroke.kernels.cpu.compiler import ELEMENTS
 from twostroke.kernels.cpu.memory import WeightStore
 from twostroke.kernels.cpu.processor import HAS_INT8_DOT, PANEL
 from twostroke.kernels.cpu.tiles import BLOCK, inputs_per_lane
 from twostroke.kernels.interface import Matrix
+from twostroke.kernels.quantized import QuantizedWeight, Weight, row_scales_of
 
 GATED_RUN = 16  # a gated matrix alternates this many gate columns with as many up columns
 STRIP = 2 * GATED_RUN  # columns in one item of work: one panel, or two
@@ -30,8 +36,22 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks / scales).round_().flatten(1).to(torch.int8), scales[..., 0]
 
 
-def pack(store: WeightStore, weight: Tensor, bias: Tensor | None, gated: bool, int8: bool) -> Matrix:
-    outputs, inputs = weight.shape
+def pack(store: WeightStore, weight: Weight, bias: Tensor | None, gated: bool, int8: bool) -> Matrix:
+    outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
+    if bias is not None:
+        bias = in_column_order(bias.float()[:, None], gated).flatten().clone()
+    if isinstance(weight, Tensor):
+        data, scales = _pack_plain(store, weight, gated, int8)
+        return Matrix(data, outputs, inputs, gated, bias, scales)
+    coding, weight, order = weight.in_groups()
+    row_scales = row_scales_of(weight) * VALUE_SCALES.get(coding.format, 1.0)
+    scales = store.keep(in_column_order(row_scales[:, None], gated).flatten())
+    data = store.keep(_pack_blocks(Block(coding), weight, gated))
+    return Matrix(data, outputs, inputs, gated, bias, scales, coding, order=order)
+
+
+def _pack_plain(store: WeightStore, weight: Tensor, gated: bool, int8: bool) -> tuple[Tensor, Tensor | None]:
+    weight, inputs = weight.contiguous(), weight.shape[1]
     if weight.dtype not in (torch.bfloat16, torch.float16):
         weight = weight.float()
     weight = in_column_order(pad(weight, (0, -inputs % BLOCK)) if inputs % BLOCK else weight, gated)
@@ -44,7 +64,32 @@ def pack(store: WeightStore, weight: Tensor, bias: Tensor | None, gated: bool, i
     words, per_lane = weight.contiguous(), inputs_per_lane(ELEMENTS[weight.dtype])
     if per_lane > 1:
         words = words.view(torch.int32 if per_lane * weight.itemsize == 4 else torch.int16)
-    data = store.keep(words.unflatten(0, (-1, PANEL)).transpose(1, 2)).view(weight.dtype)
-    if bias is not None:
-        bias = in_column_order(bias.float()[:, None], gated).flatten().clone()
-    return Matrix(data, outputs // 2 if gated else outputs, inputs, gated, bias, scales)
+    return store.keep(words.unflatten(0, (-1, PANEL)).transpose(1, 2)).view(weight.dtype), scales
+
+
+def _pack_blocks(layout: Block, weight: QuantizedWeight, gated: bool) -> Tensor:
+    bits, codes, blocks = layout.coding.bits, weight.codes.contiguous(), weight.shape[1] // BLOCK
+    if weight.format == "e4m3":
+        parts = [codes]
+    else:
+        quads = codes.view(-1).view(torch.int32).view(len(codes), blocks * BLOCK // QUAD)
+        parts = [quads] if bits == 8 else [_plane(quads, 0, 4)] + ([_plane(quads, 4, bits - 4)] if bits > 4 else [])
+    parts += [weight.scales] if weight.zeros is None else [weight.scales, weight.zeros]
+    columns = [in_column_order(part, gated) for part in parts]
+    data, start = torch.zeros(len(columns[0]) // PANEL, blocks, layout.size, dtype=torch.uint8), 0
+    for part in columns:
+        source = part.reshape(len(data), PANEL, blocks, -1).permute(0, 2, 3, 1)
+        end = start + source[0, 0].numel() * part.itemsize
+        data.view(part.dtype)[..., start // part.itemsize : end // part.itemsize].view(source.shape).copy_(source)
+        start = end
+    return data
+
+
+def _plane(quads: Tensor, lowest: int, bits: int) -> Tensor:
+    """These bits of each code, with those of 8 / bits successive quads in one quad's bytes."""
+    plane = (quads >> lowest if lowest else quads) & 0x01010101 * (2**bits - 1)
+    parts = plane.unflatten(1, (-1, 8 // bits)).unbind(-1)
+    merged = parts[0].clone()
+    for place, part in enumerate(parts[1:], 1):
+        merged |= part << place * bits
+    return merged

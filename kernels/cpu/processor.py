@@ -30,6 +30,9 @@ FAST_BF16_DOT = HAS_BF16_DOT and "sse4a" in FEATURES  # AMD's doubles the rate o
 HAS_INT8_DOT = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_INT16_DOT = IS_X86 and not HAS_INT8_DOT  # pmaddwd, at up to twice the rate of float32
+# The dot product of unsigned codes with int8 inputs, if there is one
+_X86_BYTE_DOT = "vnni" if HAS_INT8_DOT else "maddubs" if "avx2" in FEATURES else ""
+BYTE_DOT = _X86_BYTE_DOT if IS_X86 else "sdot" if "dotprod" in FEATURES else ""
 
 
 def allowed_cores() -> list[int]:

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from twostroke.kernels.cpu.compiler import inline
 from twostroke.kernels.cpu.gemm import (
     GemmArgs,
+    Rounding,
     band_bytes,
     finish_row,
     gemm_args,
@@ -46,10 +47,10 @@ def strip_errors(weight: Tensor) -> Tensor:
     return MARGIN * pad(torch.cat(errors), (0, -len(weight) % STRIP)).view(-1, STRIP).amax(1)
 
 
-def refine_call(x: Tensor, matrix: Matrix, errors: Tensor, out: Tensor) -> Call:
+def refine_call(x: Tensor, matrix: Matrix, screen: Matrix, out: Tensor) -> Call:
     """Follows a GEMM with the int8 copy, which left its logits in `out`."""
-    exact = gemm_args(x[:1], matrix, out, None, add=False, bf16_dot=False)
-    return Call(refine, RefineArgs(*exact, errors), len(x), band_bytes(exact))  # type: ignore[call-arg]
+    exact = gemm_args(x[:1], matrix, out, None, add=False, rounding=Rounding())
+    return Call(refine, RefineArgs(*exact, screen.errors), len(x), band_bytes(exact))  # type: ignore[call-arg]
 
 
 @inline
@@ -74,7 +75,7 @@ def refine(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     a = arguments[0]
     x, logits = a.x + item * a.x_stride, a.out + item * a.out_stride
     band = lay_out_band(a, 1, scratch)
-    stage_row(a, band, 0, x)
+    stage_row(a, band, 0, x, 0)
     length, lows = length_of(x, a.inputs), spread(-np.inf)
     for strip in range(a.strips):
         lows = larger(strip_peak(logits, strip, a.outputs) - length * a.errors[strip], lows)

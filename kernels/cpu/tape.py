@@ -19,7 +19,7 @@ NO_FLOATS, NO_INTS = torch.empty(0, dtype=torch.float32), torch.empty(0, dtype=t
 
 class Call(NamedTuple):
     kernel: Callable[..., None]
-    arguments: tuple[Any, ...]  # a NamedTuple of tensors, ints, bools and floats
+    arguments: tuple[Any, ...]  # a NamedTuple of tensors, ints, bools, floats and static values
     items: int  # independent pieces of work
     scratch: int = 0  # bytes that each thread needs
 
@@ -44,16 +44,19 @@ class Stretch:
         return self._address
 
 
+def _kind_and_word(value: Any) -> tuple[Any, int | float]:
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr()
+    return (type(value), value) if type(value) in (int, bool, float) else (value, 0)
+
+
 class Tape:
     def __init__(self) -> None:
         self.parts: list[Stretch | Callable[[], None]] = []
         self._owners: list[object] = []  # whatever the recorded addresses point into
 
     def record(self, call: Call) -> None:
-        kinds: tuple[Any, ...] = tuple(
-            value.dtype if isinstance(value, Tensor) else type(value) for value in call.arguments
-        )
-        values = [value.data_ptr() if isinstance(value, Tensor) else value for value in call.arguments]
+        kinds, values = zip(*map(_kind_and_word, call.arguments), strict=True)
         layout = "".join("d" if kind is float else "q" for kind in kinds)
         row = struct.pack(f"qq{layout}", kernel_address(call.kernel, type(call.arguments), kinds), call.items, *values)
         if len(row) > 8 * WORDS:

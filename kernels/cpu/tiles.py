@@ -18,6 +18,7 @@ from twostroke.kernels.cpu.processor import HAS_INT16_DOT, LANES, PANEL, TILE
 from twostroke.kernels.cpu.vector import constant, emit_fma, emit_load, emit_raw_load, emit_raw_store, emit_spread
 
 BLOCK = 64  # inputs are staged as [block][TILE][BLOCK], so that a tile's rows are at constant offsets
+STEP_WORDS = 5  # for a row's block of staged integers: their scale, and a sum for each of up to four groups
 FLOATS = ir.VectorType(F32, LANES)
 HALVES = range(2)
 PAGES_AHEAD = 2
@@ -75,7 +76,7 @@ def _dot_bf16(b: Any, weights: Any, inputs: Any, sums: Any) -> Any:
     return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, weights, inputs)
 
 
-def _dot_int8(b: Any, weights: Any, inputs: Any, sums: Any) -> Any:
+def dot_int8(b: Any, weights: Any, inputs: Any, sums: Any) -> Any:
     return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", sums.type, sums, weights, inputs)
 
 
@@ -100,16 +101,13 @@ def inputs_per_lane(kind: types.Type) -> int:
     return {BFLOAT16: 2, types.int8: 2 if HAS_INT16_DOT else 4, types.uint8: 4}.get(kind, 1)
 
 
-@intrinsic
-def multiply_panel(
-    _: Any, rows: Any, staged: Any, steps: Any, panel: Any, scales: Any, blocks: Any, ahead: Any, pace: Any, out: Any
-) -> Any:
-    """out[TILE][PANEL] = staged inputs @ a packed panel, while prefetching from `ahead`, `pace` bytes a step.
+def plain_loop(inputs: types.Type, weights: types.Type) -> Callable[..., None]:
+    """Emits `gemm.multiply` for a plain weight.
 
-    The types of `staged` and `panel` choose the arithmetic. int8 weights have `scales` [block][PANEL]. Staged integers
-    have `steps` [block][TILE][2]: their scale, and for int8 the sum that cancels the weights' offset of 128.
+    The types of the inputs and the weights choose the arithmetic. int8 weights have `scales` [block][PANEL].
+    Staged integers have `steps` [block][TILE][STEP_WORDS]: their scale, and for int8 the sum that cancels the weights'
+    offset of 128.
     """
-    inputs, weights = staged.dtype, panel.dtype
     per_lane, whole = inputs_per_lane(weights), inputs in (types.int8, INT16)
 
     def emit_step(b: Any, sums: Sums, x: Any, w: Any, scale: list[Any]) -> None:
@@ -123,7 +121,7 @@ def multiply_panel(
             return
         words = [emit_raw_load(b, at(b, w, half, LANES * per_lane), I32, LANES) for half in HALVES]
         if inputs != types.float32:
-            sums.add(reader(b, x, BLOCK, I32), words, _dot_bf16 if inputs == BFLOAT16 else _dot_int8)
+            sums.add(reader(b, x, BLOCK, I32), words, _dot_bf16 if inputs == BFLOAT16 else dot_int8)
             return
         for part in range(per_lane):
             if part and LANES == 8:  # with 16 registers, loading again is cheaper than keeping the words
@@ -142,8 +140,8 @@ def multiply_panel(
             emit_prefetch(b, at(b, at(b, scales, block, PANEL), 4 * PANEL + LANES))
             scale = halves(b, at(b, scales, block, PANEL), types.float32)
         if whole:
-            steps = at(b, steps, block, 2 * TILE)
-            offset = reader(b, at(b, steps, 1), 2, I32) if inputs == types.int8 else lambda row: I32(0)
+            steps = at(b, steps, block, STEP_WORDS * TILE)
+            offset = reader(b, at(b, steps, 1), STEP_WORDS, I32) if inputs == types.int8 else lambda row: I32(0)
             block_sums = Sums(b, len(sums.rows), lambda row: emit_spread(b, offset(row), LANES))
         with cgutils.for_range(b, I64(BLOCK // per_lane)) as step:
             count = b.add(b.mul(block, I64(BLOCK // per_lane)), step.index)
@@ -154,7 +152,7 @@ def multiply_panel(
             emit_step(b, block_sums, x, at(b, panel, count, PANEL * per_lane), scale)
         if whole:
             for row, (registers, of_block) in enumerate(zip(sums.rows, block_sums.rows, strict=True)):
-                own = emit_spread(b, reader(b, steps, 2)(row), LANES)
+                own = emit_spread(b, reader(b, steps, STEP_WORDS)(row), LANES)
                 for register, exact, by in zip(registers, of_block, scale, strict=True):
                     scaled = b.fmul(b.sitofp(b.load(exact), FLOATS), by)
                     b.store(emit_fma(b, scaled, own, b.load(register)), register)
@@ -167,8 +165,7 @@ def multiply_panel(
                 emit_block(b, sums, block.index, values)
             sums.write([at(b, out, half, LANES) for half in HALVES], I64(PANEL))
 
-    count = types.int64
-    return lowered(types.void(count, staged, steps, panel, scales, count, ahead, count, out), emit)
+    return emit
 
 
 @intrinsic

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.kernels.gpu import moe, rope, rowwise, sampling, slots
+from twostroke.kernels.gpu import moe, quantized, rope, rowwise, sampling, slots
 from twostroke.kernels.gpu.attention import Problem, attend
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.gemm import gemm
@@ -17,6 +17,7 @@ from twostroke.kernels.gpu.graphs import Graphs
 from twostroke.kernels.gpu.linear import GemmDispatch
 from twostroke.kernels.gpu.pages import WORD_BYTES, move_pages, page_bytes
 from twostroke.kernels.interface import Heads, Kernels, Matrix, MLAHeads, Norm, Proposal, Routing, Rows, Slots
+from twostroke.kernels.quantized import QuantizedWeight, Weight
 
 
 class GpuKernels(Kernels):
@@ -32,13 +33,15 @@ class GpuKernels(Kernels):
         self._gemm = GemmDispatch(gpu, reproducible)
         self._weights: list[tuple[weakref.ref[Tensor], bool]] = []
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         if int8:
             raise ValueError("the gpu kernels have no int8 weights")
+        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
+        if isinstance(weight, QuantizedWeight):
+            return quantized.pack(weight, bias, gated, self.device)
         outputs, inputs = weight.shape
         data = weight.to(self.device).to(self.dtype).contiguous()
         self._weights.append((weakref.ref(data), gated))
-        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
         return Matrix(data, outputs // 2 if gated else outputs, inputs, gated, bias)
 
     def tune(self) -> None:

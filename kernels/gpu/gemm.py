@@ -14,6 +14,7 @@ from torch import Tensor
 
 from twostroke.kernels.gpu.device import Chip, Device
 from twostroke.kernels.gpu.launching import await_inputs, prefetch
+from twostroke.kernels.gpu.quantized import coded_constants, coded_tensors, widened
 from twostroke.kernels.gpu.rowwise import swiglu
 from twostroke.kernels.interface import Matrix
 
@@ -34,7 +35,8 @@ class Tile:
     def constants(self, chip: Chip, matrix: Matrix) -> dict[str, Any]:
         """Launch options for this tile, cut down to the matrix and to the chip's shared memory."""
         inputs = min(self.inputs, max(triton.next_power_of_2(matrix.inputs), 16))
-        column_bytes = (self.rows + self.outputs) * matrix.data.element_size()
+        # Codes are staged beside the scales and zero points that widen them, and then as widened tiles.
+        column_bytes = (self.rows + self.outputs) * (8 if matrix.coding else matrix.data.element_size())
         while inputs > 16 and 2 * inputs * column_bytes > chip.shared_bytes:
             inputs //= 2
         stages = min(self.stages, chip.most_stages, chip.shared_bytes // (inputs * column_bytes))
@@ -42,7 +44,7 @@ class Tile:
         sizes = {"OUTPUTS": matrix.outputs, "INPUTS": matrix.inputs, "GATED": matrix.gated}
         blocks = {"ROWS": self.rows, "COLUMNS": columns, "DEPTH": inputs}
         warps = min(self.warps, self.rows * columns // WARP_OUTPUTS)
-        return sizes | blocks | {"num_warps": warps, "num_stages": stages}
+        return sizes | blocks | coded_constants(matrix) | {"num_warps": warps, "num_stages": stages}
 
 
 # Each keeps 48 KB or more of weights in flight, about twice what an H100's processor needs to cover the latency.
@@ -67,11 +69,15 @@ def invariant_tile(chip: Chip, matrix: Matrix) -> Tile:
 
 @triton.jit
 def multiply(
-    x_rows, live, weight, bias, out_rows, first_column,
+    x_rows, live, weight, row_scales, scales, zeros, order, part, bias, out_rows, first_column,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, STORED: tl.constexpr,
 ):  # fmt: skip
-    """One tile of outputs. `x_rows` and `out_rows` point at the start of each row, and `live` says which exist."""
+    """One tile of outputs. `x_rows` and `out_rows` point at the start of each row, and `live` says which exist.
+
+    `weight` is that `part` of a stack. The four tensors after it are whole, and None for a plain weight.
+    """
     column = first_column + tl.arange(0, COLUMNS)
     safe_column = tl.minimum(column, OUTPUTS - 1).to(tl.int64)
     depth = tl.arange(0, DEPTH)
@@ -81,12 +87,32 @@ def multiply(
     if GATED:
         ups = weight + (safe_column[None, :] + OUTPUTS) * INPUTS + depth[:, None]
         up = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        within = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - start)
-        x = tl.load(inputs + start, live[:, None] & within[None, :], other=0.0)
-        total = tl.dot(x, tl.load(gates + start, within[:, None], other=0.0), total, input_precision="ieee")
+    for start in range(0, STORED, DEPTH):
+        within = depth < (DEPTH if STORED % DEPTH == 0 else STORED - start)
+        if FORMAT == "plain":
+            x = tl.load(inputs + start, live[:, None] & within[None, :], other=0.0)
+            gate_tile = tl.load(gates + start, within[:, None], other=0.0)
+            if GATED:
+                up_tile = tl.load(ups + start, within[:, None], other=0.0)
+        else:
+            position = start + depth
+            index = position
+            if order is not None:
+                index = tl.load(order + part * STORED + position, within, other=-1)
+            exists = (index >= 0) & (index < INPUTS)
+            x = tl.load(x_rows[:, None] + index[None, :], live[:, None] & exists[None, :], other=0.0)
+            gate_tile = widened(
+                weight, row_scales, scales, zeros, part, safe_column[None, :], position[:, None], within[:, None],
+                OUTPUTS * (1 + GATED), FORMAT, GROUP, STORED,
+            ).to(x.dtype)  # fmt: skip
+            if GATED:
+                up_tile = widened(
+                    weight, row_scales, scales, zeros, part, safe_column[None, :] + OUTPUTS, position[:, None],
+                    within[:, None], 2 * OUTPUTS, FORMAT, GROUP, STORED,
+                ).to(x.dtype)  # fmt: skip
+        total = tl.dot(x, gate_tile, total, input_precision="ieee")
         if GATED:
-            up = tl.dot(x, tl.load(ups + start, within[:, None], other=0.0), up, input_precision="ieee")
+            up = tl.dot(x, up_tile, up, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + safe_column).to(tl.float32)[None, :]
         if GATED:
@@ -101,24 +127,28 @@ def multiply(
 
 @triton.jit(do_not_specialize=["rows"])
 def gemm_kernel(
-    x, x_stride, x_part_stride, weight, weight_part_stride, bias, out, out_stride, rows,
+    x, x_stride, x_part_stride, weight, weight_part_stride, row_scales, scales, zeros, order,
+    bias, out, out_stride, rows,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, STORED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The grid is row blocks (neighbours then share their weights in L2), column blocks, and a stack's matrices."""
     first_column, part = tl.program_id(1) * COLUMNS, tl.program_id(2).to(tl.int64)
     weight += part * weight_part_stride
-    if EARLY:
+    if EARLY and FORMAT == "plain":
         # Weights never change, so memory can start on them while the small kernel before this one still runs.
         line = tl.arange(0, PREFETCHED_LINES)
         column = tl.minimum(first_column + line // (PREFETCHED_LINES // COLUMNS), OUTPUTS - 1).to(tl.int64)
         prefetch(weight + column * INPUTS + tl.minimum(line % (PREFETCHED_LINES // COLUMNS) * LINE, INPUTS - 1))
+    if EARLY:
         await_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     x_rows, out_rows = x + row * x_stride + part * x_part_stride, out + row * out_stride + part * OUTPUTS
     multiply(
-        x_rows, row < rows, weight, bias, out_rows, first_column, OUTPUTS, INPUTS, GATED, ADD, ROWS, COLUMNS, DEPTH
-    )
+        x_rows, row < rows, weight, row_scales, scales, zeros, order, part, bias, out_rows, first_column,
+        OUTPUTS, INPUTS, GATED, ADD, ROWS, COLUMNS, DEPTH, FORMAT, GROUP, STORED,
+    )  # fmt: skip
 
 
 def part_stride(x: Tensor, matrix: Matrix) -> int:
@@ -132,6 +162,6 @@ def gemm(device: Device, x: Tensor, matrix: Matrix, out: Tensor, add: bool, tile
     parts = out.shape[1] // matrix.outputs
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(matrix.outputs, constants["COLUMNS"]), parts
     device.launch(
-        gemm_kernel, grid, x, x.stride(0), part_stride(x, matrix), matrix.data, matrix.data.stride(0), matrix.bias,
-        out, out.stride(0), rows, ADD=add, **constants,
+        gemm_kernel, grid, x, x.stride(0), part_stride(x, matrix), matrix.data, matrix.data.stride(0),
+        *coded_tensors(matrix), matrix.bias, out, out.stride(0), rows, ADD=add, **constants,
     )  # fmt: skip

@@ -42,7 +42,7 @@ class GemmDispatch:
 
     def _tile(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> Tile | None:
         own = self.own_tile(matrix, len(x))
-        if self._reproducible:
+        if self._reproducible or matrix.coding:
             return own
         tile = self.tuned.get(size_of(matrix), own) if len(x) <= FEW_ROWS else None
         # Logits are float32, and one call to cuBLAS adds either a bias or a residual, before any activation.

@@ -10,6 +10,7 @@ from torch import Tensor
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.gemm import Tile, multiply, part_stride
 from twostroke.kernels.gpu.launching import await_inputs
+from twostroke.kernels.gpu.quantized import coded_tensors
 from twostroke.kernels.interface import Matrix, Routing
 
 ROUTED = 256  # scores that one warp ranks
@@ -98,10 +99,12 @@ def list_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def grouped_gemm_kernel(
-    x, x_stride, x_part_stride, weight, weight_stride, members, counts, out, out_stride, rows,
+    x, x_stride, x_part_stride, weight, weight_stride, row_scales, scales, zeros, order,
+    members, counts, out, out_stride, rows,
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, COUNTS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, STORED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The first axis of the grid runs over every expert's tiles in turn; what is left of it does nothing."""
     if EARLY:
@@ -118,7 +121,10 @@ def grouped_gemm_kernel(
     row, part = pick // PICKS, pick % PICKS
     x_rows, out_rows = x + row * x_stride + part * x_part_stride, out + row * out_stride + part * OUTPUTS
     matrix, first_column = weight + expert.to(tl.int64) * weight_stride, tl.program_id(1) * COLUMNS
-    multiply(x_rows, live, matrix, None, out_rows, first_column, OUTPUTS, INPUTS, GATED, False, ROWS, COLUMNS, DEPTH)
+    multiply(
+        x_rows, live, matrix, row_scales, scales, zeros, order, expert.to(tl.int64), None, out_rows, first_column,
+        OUTPUTS, INPUTS, GATED, False, ROWS, COLUMNS, DEPTH, FORMAT, GROUP, STORED,
+    )  # fmt: skip
 
 
 def route(device: Device, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
@@ -143,6 +149,7 @@ def grouped_gemm(device: Device, x: Tensor, stack: Matrix, picks: Tensor, out: T
     most_tiles = min(experts, rows * count) + rows * count // tile.rows
     device.launch(
         grouped_gemm_kernel, (most_tiles, triton.cdiv(stack.outputs, constants["COLUMNS"])),
-        x, x.stride(0), part_stride(x, stack), stack.data, stack.data.stride(0), members, counts, out, out.stride(0),
-        rows, EXPERTS=experts, PICKS=count, COUNTS=triton.next_power_of_2(experts), **constants,
+        x, x.stride(0), part_stride(x, stack), stack.data, stack.data.stride(0), *coded_tensors(stack),
+        members, counts, out, out.stride(0), rows,
+        EXPERTS=experts, PICKS=count, COUNTS=triton.next_power_of_2(experts), **constants,
     )  # fmt: skip

@@ -6,6 +6,7 @@ from torch import Tensor
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels import interface as k
 from twostroke.kernels.interface import Heads, Kernels, Matrix, MLAHeads, Norm, Proposal, Routing, Rows, Slots
+from twostroke.kernels.quantized import Weight, widen
 from twostroke.kernels.reference.sampling import choose
 
 
@@ -31,12 +32,13 @@ class ReferenceKernels(Kernels):
     kv_layout = "reference/float32"
     arithmetic = "reference/float32"
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False, int8: bool = False) -> Matrix:
         if int8:
             raise ValueError("the reference kernels have no int8 weights")
         outputs, inputs = weight.shape
         bias = None if bias is None else bias.float()
-        return Matrix(weight.to(torch.float32, copy=True), outputs // 2 if gated else outputs, inputs, gated, bias)
+        data = widen(weight).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return Matrix(data, outputs // 2 if gated else outputs, inputs, gated, bias)
 
     def cache(self, pages: int, kv_heads: int, head_size: int) -> Tensor:
         return torch.zeros(pages, 2, PAGE_TOKENS, kv_heads, head_size)

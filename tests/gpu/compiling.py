@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.gpu.dry import Dry, write_config
 from tests.gpu.workloads import DEEPSEEK_V3, QWEN3_MOE, random_plans
+from tests.support.quantized import random_weight
 from twostroke.bench.gpu.models import LLAMA_3_8B
 from twostroke.cluster.settings import Settings
 from twostroke.engine.loader.runner_loader import load_runner
@@ -25,7 +26,7 @@ from twostroke.engine.runner.warmup import run_dummy_steps
 from twostroke.kernels.gpu import GpuKernels
 
 # `some` compiles the first launch of each kernel for every value of these.
-FORMS = ("LANES", "ROTATED", "GATED")
+FORMS = ("LANES", "ROTATED", "GATED", "FORMAT")
 
 
 class Compiler(Dry):
@@ -87,6 +88,17 @@ def load(gpu, config, dtype=torch.bfloat16, reproducible=False, **sizes):
     return runner
 
 
+def multiply_quantized(gpu, kinds, rows):
+    kernels = GpuKernels(gpu, torch.bfloat16)
+    for kind in kinds:
+        weight = random_weight(kind, 256, 2048)[0]
+        for count in rows:
+            x, out = (kernels.zeros(count, width, dtype=torch.bfloat16) for width in (2048, 128))
+            kernels.linear(x, kernels.matrix(weight, gated=True), out)
+            picks = kernels.zeros(count, 1, dtype=torch.int32)
+            kernels.grouped_linear(x, kernels.stack([weight] * 2, 2, gated=True), picks, out)
+
+
 def main(chip, extent):
     gpu, llama = Compiler(chip), LLAMA_3_8B | {"num_hidden_layers": 1}
     runner = load(gpu, llama)
@@ -94,7 +106,9 @@ def main(chip, extent):
     run_dummy_steps(runner, random_plans(random.Random(0), runner.limits, 300 if extent == "all" else 40))
     late = [f"{name}: {key}" for name, key in set(gpu.variants) - warmed]
     load(gpu, DEEPSEEK_V3, **({} if extent == "all" else {"max_running": 1, "step_tokens": 4}))
+    multiply_quantized(gpu, ["int4-zeros", "nvfp4", "fp8"], [4])
     if extent == "all":
+        multiply_quantized(gpu, ["int4", "int4-zeros", "int4-act-order", "int8-zeros", "nvfp4", "fp8"], [4, 40, 300])
         load(gpu, QWEN3_MOE)
         load(gpu, llama, reproducible=True)
         load(gpu, llama | {"head_dim": 256}, torch.float16)

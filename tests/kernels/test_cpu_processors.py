@@ -33,12 +33,15 @@ attention.test_matches_the_reference("grouped", torch.float16, False)
 sampling.test_matches_the_reference_with_ties_and_masks({}, True)
 from tests.kernels import test_recall as recall
 recall.test_bonuses_follow_the_longest_match(recall.CpuKernels, torch.bfloat16, (9,))
+from tests.kernels import emulated_sdot, test_cpu_quantized as quantized
+emulated_sdot.install()
+quantized.test_gemm_matches_float64("nvfp4", True)
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu="neoverse-n1")
 for text in modules:
     assert "llvm.x86" not in text
-    module = binding.parse_assembly(text)
+    module = binding.parse_assembly(emulated_sdot.made_real(text))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     print(machine.emit_assembly(module))
 """
@@ -59,10 +62,25 @@ def test_with_avx2_alone():
     assert " passed" in run_python(["-m", "pytest", "-q", *files, "-k", chosen], NUMBA_CPU_NAME="haswell")
 
 
+@pytest.mark.skipif("avx512vnni" not in FEATURES, reason="the other tests already run without VNNI")
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("name", "features", "chosen"),
+    [
+        ("haswell", "+avx2", "int4-True or int5-True or int6-True or nvfp4-True or overflow"),
+        ("skylake-avx512", "+avx2,+avx512bw", "int5-True or (overflow and int5)"),
+    ],
+)
+def test_quantized_weights_without_vnni(name, features, chosen):
+    arguments = ["-m", "pytest", "-q", str(HERE / "test_cpu_quantized.py"), "-k", chosen]
+    assert " passed" in run_python(arguments, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64" or "avx2" not in FEATURES, reason="builds from an AVX2 host")
 @pytest.mark.timeout(600)
 def test_compiles_to_neon_for_arm():
-    assembly = run_python(["-c", ARM_BUILD], NUMBA_CPU_NAME="haswell")
+    assembly = run_python(["-c", ARM_BUILD], NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+dotprod")
+    assert assembly.count("\tsdot\t") > 50
     assert sum("fmla" in line and ".4s" in line for line in assembly.splitlines()) > 100
 
 

@@ -49,6 +49,6 @@ def test_tiny_model(tiny_model, tiny_head, kernels):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_real_model(quantize):
     assert_same_bits(Settings(model=REAL_MODEL, device="cpu", quantize=quantize, kv_tokens=2048))
