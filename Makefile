@@ -9,6 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 TRL := build/trl/trl-1.20.0.dist-info
+ORACLES := build/oracles/.installed
 
 .PHONY: help install serve test lint format chaos noisy-neighbours fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
 
@@ -21,7 +22,7 @@ serve: $(VENV)/.installed ## Serve MODEL, with the flags in ARGS
 	@exec $(BIN)/twostroke serve $(MODEL) $(ARGS)
 
 # The tests start hundreds of processes, which would each compile our source again if no bytecode were kept.
-test: $(VENV)/.installed-test $(TRL) ## Run the tests on two workers; ARGS go to pytest, such as -n 0 or -n 8
+test: $(VENV)/.installed-test $(TRL) $(ORACLES) ## Run the tests on two workers; ARGS go to pytest, such as -n 0 or -n 8
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test tree ## Run ruff, mypy and import-linter
@@ -99,3 +100,9 @@ $(VENV)/.installed-test: $(VENV)/.installed
 $(TRL): | $(BIN)/python
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-deps --no-compile --target $(@D) $(subst -,==,$(basename $(@F)))
+
+# Kept out of the environment, where transformers would find them.
+$(ORACLES): tests/support/oracles.txt | $(VENV)/.installed-test
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --no-compile --no-build-isolation --target $(@D) --requirement $<
+	@touch $@

@@ -35,6 +35,9 @@ def measure_row(settings: Settings, options: BenchOptions, max_length: int) -> R
             kind = (result["draft"] or {}).get("kind")
             print(f"K = {length}: AL {curve[length]:.2f} over {result['spec_decode_num_drafts']:,} verifications")
     draft = kind if settings.draft == "auto" and kind else lookup.draft_names(settings.draft)[0]
+    if kind == "model":  # by its whole name, with which `--draft auto` then finds it
+        named = lookup.sibling_of(real) if settings.draft == "auto" else None
+        draft = named or (draft if Path(settings.draft).expanduser().is_dir() else settings.draft)
     return Row(
         model=settings.golden_model or model_key(settings.model),
         draft=settings.golden_draft or draft,

@@ -1,9 +1,11 @@
 """The part of a fingerprint that every process can compute, with or without weights."""
 
 import hashlib
+from pathlib import Path
+from typing import Any
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.folder import TOKENIZER_FILES
+from twostroke.checkpoint.folder import TOKENIZER_FILES, read_config
 from twostroke.cluster.messages import Fingerprint
 
 
@@ -19,3 +21,18 @@ def text_fingerprint(checkpoint: Checkpoint) -> Fingerprint:
             required[name] = hashlib.sha256((checkpoint.folder / name).read_bytes()).hexdigest()[:12]
             break
     return Fingerprint(required)
+
+
+def same_vocabulary(first: Path, second: Path) -> bool:
+    """Whether the ids of two models mean the same, but for added tokens. True also if they share no file that tells."""
+    for name in TOKENIZER_FILES:
+        if (first / name).is_file() and (second / name).is_file():
+            if (first / name).read_bytes() == (second / name).read_bytes():
+                return True
+            if name == "tokenizer.json":
+                models: list[Any] = [read_config(folder / name).get("model") for folder in (first, second)]
+                return all(isinstance(each, dict) for each in models) and models[0].get("vocab") == models[1].get(
+                    "vocab"
+                )
+            return name.endswith(".json") and read_config(first / name) == read_config(second / name)
+    return True

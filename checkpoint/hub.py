@@ -43,6 +43,12 @@ def resolve(model: str, *, weights: bool = True) -> Path:
         return usable
 
 
+def is_cached(model: str) -> bool:
+    """Whether `resolve` would download no weights."""
+    cached = _snapshot(model)
+    return os.path.isdir(Path(model).expanduser()) or (cached is not None and _has_weights(cached))
+
+
 def _snapshot(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 

@@ -13,10 +13,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from twostroke.checkpoint.folder import file_names, unreadable, weight_files
+from twostroke.checkpoint.quantization import FP8
 from twostroke.cluster.errors import UserError
 
 FINGERPRINT_VALUES = 1024  # from the first row of each tensor
-PRECISIONS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
+PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+CODES = "codes"  # integers that hold quantized weights
+VALUES_IN_CODES = {"I32": 8, "U8": 2, "I8": 2, "F4": 1}  # at most
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
 # What torch.compile, FSDP, activation checkpointing, DDP, PEFT and TRL add to a name when their wrapper is saved.
 WRAPPERS = re.compile(
@@ -58,11 +61,13 @@ def fingerprint(folder: Path) -> str:
 
 
 def stored_precision(tensors: Iterable[Stored]) -> str:
-    """The floating type that holds the most values."""
+    """The floating type that holds the most values, or `CODES`."""
     counts: Counter[str] = Counter()
     for stored in tensors:
-        if stored.dtype in PRECISIONS:
-            counts[PRECISIONS[stored.dtype]] += math.prod(stored.shape)
+        if kind := (PLAIN | {"F8_E4M3": FP8}).get(stored.dtype):
+            counts[kind] += math.prod(stored.shape)
+        elif len(stored.shape) > 1:
+            counts[CODES] += math.prod(stored.shape) * VALUES_IN_CODES.get(stored.dtype, 0)
     return max(counts, key=counts.__getitem__, default="")
 
 

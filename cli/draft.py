@@ -50,7 +50,7 @@ def train(
     invented: Annotated[
         float | None, Option(help=f"Share of built-in prompts that MODEL writes itself. Default: {USUAL_INVENTED}.")
     ] = None,
-    quantize: Annotated[str | None, Option(help="int8 answers faster, on a CPU.")] = None,
+    quantize: Annotated[str | None, Option(help="int8 or int4 answers faster, on a CPU.")] = None,
     start_from: Annotated[Path | None, Option(help="A head for MODEL to train further (mtp, eagle3).")] = None,
 ) -> None:
     """Have MODEL answer prompts, and distil a draft head from its answers. Run it again to resume."""

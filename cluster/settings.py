@@ -40,7 +40,7 @@ class Settings:
 
     model: str = flag("", MODEL, "A Hugging Face name or a folder.")
     load_format: Literal["auto", "dummy"] = flag("auto", MODEL, "dummy fills the weights at random, for benchmarks.")
-    quantize: Literal["int8"] | None = flag(None, MODEL, "Quantize the model's weights as they load.")
+    quantize: Literal["int8", "int4"] | None = flag(None, MODEL, "Quantize the model's weights as they load.")
     max_model_len: int | None = flag(
         None, MODEL, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
     )
@@ -81,7 +81,9 @@ class Settings:
 
     draft: str = flag("auto", DRAFTS, "auto, none, lookup, mtp, or a draft's folder or Hugging Face name.")
     draft_length: str = flag("auto", DRAFTS, "auto, a length, or lengths by concurrency such as 1-16:6,17-:3.")
-    draft_quantize: Literal["int8"] | None = flag(None, DRAFTS, "Quantize the draft. Default: its stored precision.")
+    draft_quantize: Literal["int8", "int4"] | None = flag(
+        None, DRAFTS, "Quantize the draft. Default: as stored; a smaller model is int8 beside --quantize."
+    )
     acceptance: str = flag("real", DRAFTS, "real; or, for benchmarks only, golden or an acceptance length to imitate.")
     golden_table: str | None = flag(None, DRAFTS, "A golden table to use in place of the shipped one.")
     golden_model: str | None = flag(None, DRAFTS, "Borrow this model's row of the golden table.")
@@ -109,6 +111,9 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", OPERATION, "Least severe level logged.")
     log_dir: str | None = flag(None, OPERATION, "A folder for one log file per process. Default: standard error.")
     log_text: bool = flag(False, OPERATION, "Log the text of requests too.")
+
+    # Callers may give fields by position, so new ones come last.
+    weight_cache_gb: float = flag(64, MODEL, "Disk for packed weights, which CPU workers share; 0 keeps none.")
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):

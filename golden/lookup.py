@@ -75,6 +75,15 @@ def resolve(settings: Settings) -> Golden:
     return Golden(found.rows, found.default_thinking, synthetic=True)
 
 
+def sibling_of(settings: Settings) -> str | None:
+    """The first of the model's drafts that the table names as Hugging Face does, with its owner."""
+    return _sibling(_rows_of(load_rows(settings.golden_table), settings.model))
+
+
+def _sibling(rows: Iterable[Row]) -> str | None:
+    return next((row.draft for row in rows if "/" in row.draft), None)
+
+
 def draft_names(draft: str) -> list[str]:
     """The names under which a table may file `--draft`, best first."""
     if draft == "none":
@@ -95,6 +104,9 @@ def _select(table: list[Row], settings: Settings, *, required: bool) -> Golden:
     candidates = _rows_of(table, model)
     drafts = sorted({draft_key(row.draft) for row in candidates})
     wanted = [draft_key(settings.golden_draft)] if settings.golden_draft else draft_names(settings.draft)
+    if settings.draft == "auto" and not settings.golden_draft and (sibling := _sibling(candidates)):
+        wanted.append(draft_key(sibling))
+    wanted[:0] = [name for name in drafts if "/" in name and model_key(name) in wanted[:1]]
     draft = next((name for name in (*wanted, UNNAMED_DRAFT) if wanted and name in drafts), None)
     if draft is None and settings.golden_model and not settings.golden_draft and len(drafts) == 1:
         draft = drafts[0]  # a borrowed row stands in for whatever draft runs here

@@ -142,3 +142,11 @@ rows:
   workload: mixed, 64 prompts
   output_len: 128
   source: twostroke golden collect
+- model: smollm2-1.7b-instruct
+  draft: HuggingFaceTB/SmolLM2-135M-Instruct
+  thinking: false
+  lengths: {1: 1.74, 2: 2.27, 3: 2.64, 4: 2.88, 5: 3.1}
+  temperature: 0.0
+  workload: mixed, 24 prompts
+  output_len: 128
+  source: twostroke golden collect, with --quantize int4

@@ -22,6 +22,7 @@ LONGEST_FIRST = [
     ["gpu/test_compile.py"],
     ["e2e/test_models.py"],
     ["kernels/test_cpu_processors.py"],
+    ["kernels/test_cpu_quantized.py", "engine/models/test_published_layouts.py"],
     ["engine/models/test_real_weights.py"],
     ["router/test_router_process.py"],
     ["engine/models/test_families.py"],

@@ -22,6 +22,7 @@ from twostroke.decode.speculation.costs import Costs
 from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice
 from twostroke.engine.drafts.lookup import LONGEST_MATCH, Lookup, LookupRecord
 from twostroke.engine.request import Request
+from twostroke.engine.runner.plan import NOT_READY
 from twostroke.golden.lookup import Golden
 
 PROBE_EVERY = 32  # steps between two that draft more than seems to pay, to find out whether it still doesn't
@@ -311,6 +312,8 @@ class StepwisePlanner(Planner):
             self._drafting += costs.drafting(len(going), depth)
             candidates = []
             for candidate, confidence in zip(going, confidences, strict=True):
+                if confidence == NOT_READY:
+                    continue
                 candidate.chance *= candidate.acceptance.calibrated(depth, confidence)
                 candidate.survival.append(candidate.chance)
                 candidate.confidences.append(confidence)

@@ -37,6 +37,7 @@ class Draft(Protocol):
     ]  # features are the inputs of these target layers, side by side; if none, the final state
     feature_width: int
     shifted: bool  # the entry at a position is made from the features of the position before
+    lazy: bool  # it reads no features, so `extend` can wait until it is next asked to propose
     block: int  # rows for each request in one `propose`
 
     @property

@@ -25,6 +25,7 @@ from twostroke.kernels.interface import LENGTH, Rows
 class Dspark:
     kind = "dspark"
     shifted = False
+    lazy = False
 
     def __init__(self, load: WeightLoader, spec: DsparkSpec, target: Transformer) -> None:
         self.kernels, self.spec, self.aux_layers, self.block = load.kernels, spec, spec.aux_layers, spec.block

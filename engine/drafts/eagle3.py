@@ -18,6 +18,7 @@ from twostroke.kernels.interface import Rows
 class Eagle3:
     kind = "eagle3"
     shifted = True
+    lazy = False
     block = 1
 
     def __init__(self, load: WeightLoader, spec: Eagle3Spec, target: Transformer) -> None:

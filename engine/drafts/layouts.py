@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from twostroke.checkpoint.defaults import completed, family_of
 from twostroke.cluster.values import check_version, shown
-from twostroke.engine.drafts.spec import DraftSpec, DsparkSpec, Eagle3Spec, MtpSpec
+from twostroke.engine.drafts.spec import DraftSpec, DsparkSpec, Eagle3Spec, ModelSpec, MtpSpec
 from twostroke.engine.models.config import Config
-from twostroke.engine.models.families import llama, qwen3
+from twostroke.engine.models.families import FAMILIES, describe, llama, qwen3
 from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MlpSpec
 
 HEAD_FORMAT, HEAD_VERSION = "twostroke-draft", 2
@@ -27,8 +28,13 @@ def describe_draft(folder: Path, config: Config, target: Architecture, target_co
     if config.get("format") == HEAD_FORMAT and config.get("kind") == "mtp":
         config.whole("version")
         return trained_mtp(folder, Config({**target_config.entries, **config.entries}, config.source), target)
+    if not speculators and family_of(str(config.get("model_type"))) in FAMILIES and classes.endswith("ForCausalLM"):
+        own = describe(Config(completed(dict(config.entries)), config.source))
+        return ModelSpec(folder, own.hidden, own.eps, min(own.vocab, target.vocab), own.layers, own.vocab, own.tied)
     named = speculators or config.get("kind") or classes or config.get("model_type")
-    raise config.fault(f"{shown(named)} is not a draft that is supported: an MTP head, EAGLE-3 or DSpark")
+    raise config.fault(
+        f"{shown(named)} is not a draft that is supported: an MTP head, EAGLE-3, DSpark or a smaller model"
+    )
 
 
 def trained_mtp(folder: Path, config: Config, target: Architecture) -> MtpSpec:

@@ -17,7 +17,8 @@ class MarkovHead:
         self.kernels, self.type, self.rank = load.kernels, spec.markov_type, spec.markov_rank
         take, rank = load.weights.take, spec.markov_rank
         self.table = take("markov_head.markov_w1.weight", target_vocab, rank).to(load.kernels.device)
-        self.output = load.pack(vocabulary.in_order(take("markov_head.markov_w2.weight", spec.vocab, rank)))
+        name = "markov_head.markov_w2"
+        self.output = load.pack(name, lambda: vocabulary.in_order(take(f"{name}.weight", spec.vocab, rank)))
         if self.type == "gated":
             self.mixer = load.whole("markov_head.gate_proj", rank, spec.hidden + rank, bias=True)
         elif self.type == "rnn":

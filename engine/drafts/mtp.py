@@ -20,6 +20,7 @@ class Mtp:
     kind = "mtp"
     aux_layers: tuple[int, ...] = ()
     shifted = True
+    lazy = False
     block = 1
 
     def __init__(self, load: WeightLoader, spec: MtpSpec, target: Transformer) -> None:

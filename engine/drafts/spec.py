@@ -31,6 +31,13 @@ class MtpSpec(DraftSpec):
 
 
 @dataclass(frozen=True)
+class ModelSpec(DraftSpec):
+    kind = "model"
+    table_rows: int  # of its embedding and output layer
+    tied: bool
+
+
+@dataclass(frozen=True)
 class Eagle3Spec(DraftSpec):
     kind = "eagle3"
     aux_layers: tuple[int, ...]  # target layers whose inputs it reads

@@ -31,24 +31,26 @@ def offset_token_ids(load: WeightLoader, size: int, target: Transformer) -> Tens
 
 
 class DraftVocabulary:
-    def __init__(self, load: WeightLoader, name: str, token_ids: Tensor, target: Transformer) -> None:
-        """The output layer is the tensor `name`; without it, the target's rows for these tokens."""
+    def __init__(self, load: WeightLoader, output: str | OutputLayer, token_ids: Tensor, target: Transformer) -> None:
+        """`output` may name a tensor. Without that tensor, it is the target's rows for these tokens."""
         self.kernels, self.size = load.kernels, len(token_ids)
         token_ids, self.order = token_ids.cpu().long().sort()  # the kernels want ascending ids
         if token_ids[0] < 0 or token_ids[-1] >= target.vocab_size or (token_ids.diff() == 0).any():
             raise UserError(f"{load.weights.folder}: the draft's tokens must be distinct ids below {target.vocab_size}")
         self.token_ids = token_ids.to(load.kernels.device, torch.int32)
+        self.output = self._load_output(load, output, token_ids, target) if isinstance(output, str) else output
+
+    def _load_output(self, load: WeightLoader, name: str, token_ids: Tensor, target: Transformer) -> OutputLayer:
         whole, own = self.size == target.vocab_size, None
         if name in load.weights or load.hidden != target.hidden_size:
             own = self.in_order(load.weights.take(name, self.size, load.hidden))
-        if whole and (own is None or (load.int8 == target.output.int8 and _same(own, target.output_weight()))):
-            self.output = target.output
-        elif own is None:
+        if whole and (own is None or (load.quantize == target.output.quantize and _same(own, target.output_weight()))):
+            return target.output
+        if own is None:
             # These rows are the target's and only make guesses, so they may be coarse. Nothing of the draft's own is.
-            coarse = replace(load, int8=load.int8 or load.kernels.int8_guesses)
-            self.output = OutputLayer(coarse, target.output_weight()[token_ids])
-        else:
-            self.output = OutputLayer(load, own)
+            coarse = replace(load, quantize=load.quantize or ("int8" if load.kernels.int8_guesses else None))
+            return OutputLayer(coarse, "lm_head", self.size, lambda: target.output_matrix()[token_ids])
+        return OutputLayer(load, "lm_head", self.size, lambda: own)
 
     def in_order(self, weight: Tensor) -> Tensor:
         """A stored weight's rows, in the order of the columns here."""

@@ -1,7 +1,8 @@
 """Which pages each request holds in each cache group: match, allocate, grow, publish, free. No tensors.
 
 Pages are given away as soon as they are released. A step in flight may still use them, but the device works in the
-order of the calls, and no step writes to a published page. docs/kv-cache.md explains the rules.
+order of the calls, and no step writes the target's KV in a published page.
+docs/kv-cache.md explains the rules.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,21 +1,26 @@
 """What the settings ask a worker to load. It imports no torch, so the launcher checks it before any worker starts."""
 
+import logging
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
 from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.fingerprint import same_vocabulary
 from twostroke.checkpoint.folder import read_config
-from twostroke.checkpoint.hub import resolve
-from twostroke.checkpoint.quantization import read_fp8_block
+from twostroke.checkpoint.hub import is_cached, resolve
+from twostroke.checkpoint.quantization import read_quantization
 from twostroke.checkpoint.tensor_index import fingerprint, list_tensors
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.engine.drafts.layouts import describe_draft, trained_mtp
-from twostroke.engine.drafts.spec import DraftSpec, MtpSpec
+from twostroke.engine.drafts.spec import DraftSpec, ModelSpec, MtpSpec
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe
 from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MoESpec
+from twostroke.golden.lookup import sibling_of
+
+log = logging.getLogger(__name__)
 
 DUMMY = "dummy"  # in place of a fingerprint
 DUMMY_DRAFT_VOCAB = 32_000
@@ -36,7 +41,7 @@ class ModelConfig:
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     """Needs no weights, so a model that is not supported is refused before they are downloaded."""
     target = describe(Config(checkpoint.config, str(checkpoint.folder / "config.json")))
-    read_fp8_block(checkpoint.folder)
+    read_quantization(checkpoint.folder)
     return target
 
 
@@ -75,7 +80,7 @@ def _choose_draft(
     if settings.draft in ("none", "lookup"):
         return None
     if settings.draft not in ("auto", "mtp"):
-        return _read_draft(settings, _resolve_draft(settings), config, target, identity)
+        return _checked(_read_draft(settings, _resolve_draft(settings), config, target, identity), folder)
     if target.mtp_layers:
         # Fine-tunes and conversions often drop the layer and leave its count in the config.
         prefix = mtp_prefixes(target)[0]
@@ -84,10 +89,32 @@ def _choose_draft(
     if head := shipped_head(identity):
         return _read_draft(settings, head, config, target, identity)
     if settings.draft == "auto":
-        return None
+        return None if identity == DUMMY else _sibling(settings, folder, config, target, identity)
     if identity == DUMMY:
         return trained_mtp(folder, config.with_defaults(draft_vocab_size=min(target.vocab, DUMMY_DRAFT_VOCAB)), target)
     raise UserError(f"{settings.model} has no MTP layer or head: make one with `twostroke draft train`")
+
+
+def _sibling(settings: Settings, folder: Path, config: Config, target: Architecture, identity: str) -> DraftSpec | None:
+    """The smaller model that the golden table names, if it can be had and used."""
+    if (name := sibling_of(settings)) is None:
+        return None
+    try:
+        if not is_cached(name):
+            log.warning("downloading %s, the draft that the golden table names; --draft lookup needs none", name)
+        draft = _checked(_read_draft(settings, resolve(name), config, target, identity), folder)
+        for layer in set(draft.layers):
+            _check_shardable(layer, settings.tp, "the draft")
+    except UserError as error:
+        log.warning("drafting by lookup, and not with %s: %s", name, error)
+        return None
+    return draft
+
+
+def _checked(draft: DraftSpec, target_folder: Path) -> DraftSpec:
+    if isinstance(draft, ModelSpec) and not same_vocabulary(draft.folder, target_folder):
+        raise UserError(f"the draft {draft.folder} has another vocabulary than {target_folder}")
+    return draft
 
 
 def _resolve_draft(settings: Settings) -> Path:
@@ -106,9 +133,11 @@ def _read_draft(settings: Settings, folder: Path, config: Config, target: Archit
             f"(weights {made_for.get('fingerprint')}), not for {settings.model} (weights {identity})"
         )
     draft = describe_draft(folder, own, target, config)
-    read_fp8_block(folder)
+    read_quantization(folder)
     if identity != DUMMY:
-        list_tensors(folder)  # refuses missing and damaged files
+        tensors = list_tensors(folder)  # refuses missing and damaged files
+        if isinstance(draft, ModelSpec) and not {"model.norm.weight", "norm.weight"} & tensors.keys():
+            raise own.fault("a head without a final norm, as EAGLE-1 and EAGLE-2 are, is not a draft that is supported")
     return draft
 
 

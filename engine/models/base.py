@@ -13,6 +13,7 @@ from twostroke.kernels.interface import Rows
 class Model(Protocol):
     hidden_size: int
     vocab_size: int
+    matrix_bytes: int  # of this rank's layers and output layer
     screens: bool  # whether `peaks_only` saves any work
 
     @property

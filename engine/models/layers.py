@@ -1,5 +1,7 @@
 """The decoder layer and the output layer, which targets and drafts share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from twostroke.engine.models.spec import AttentionSpec, LayerSpec, MlpSpec
 from twostroke.engine.models.weight_loader import WeightLoader, return_freed_memory
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
+from twostroke.kernels.quantized import Weight
 
 
 class DecoderLayer:
@@ -45,14 +48,16 @@ class DecoderLayer:
 class OutputLayer:
     """Hidden states to logits. Each rank computes an equal run of columns, and all end up with them all."""
 
-    def __init__(self, load: WeightLoader, weight: Tensor, screened: bool = False) -> None:
-        self.kernels, self.ranks, self.size, self.int8 = load.kernels, load.ranks, len(weight), load.int8
-        width = -(-self.size // self.ranks.size)
-        own = weight[self.ranks.rank * width :][:width]
-        if len(own) < width:
-            own = torch.cat([own, own.new_zeros(width - len(own), own.shape[1])])
-        self.matrix = load.pack(own)
-        self.screen = self.kernels.screen(own) if screened and not load.int8 and self.ranks.size == 1 else None
+    def __init__(
+        self, load: WeightLoader, name: str, size: int, read: Callable[[], Weight], screened: bool = False
+    ) -> None:
+        self.kernels, self.ranks, self.size, self.quantize = load.kernels, load.ranks, size, load.quantize
+        width = -(-size // self.ranks.size)
+        own: slice | Tensor = slice(first := self.ranks.rank * width, first + width)
+        if first + width > size:  # the columns past the end are never gathered
+            own = torch.arange(first, first + width).clamp(max=size - 1)
+        self.matrix = load.pack(name, lambda: read()[own])
+        self.screen = load.screen(name, read) if screened and self.ranks.size == 1 else None
         return_freed_memory()
 
     def forward(self, hidden: Tensor, out: Tensor, peaks_only: bool = False) -> None:

@@ -4,6 +4,8 @@ Keys and values are never expanded: each head's key projection is applied to its
 what it attended to. Prompts take the same path as decoding, so that both give the same bits.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from twostroke.engine.models.spec import MLASpec
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Matrix, MLAHeads, Norm, Rows
+from twostroke.kernels.quantized import Weight, widen
 
 LATENT_EPS = 1e-6  # the published code fixes it, whatever rms_norm_eps says
 
@@ -23,15 +26,15 @@ class MLAAttention:
 
     def __init__(self, load: WeightLoader, prefix: str, spec: MLASpec, first_key: int = 0) -> None:
         self.kernels = load.kernels
-        take, rotated = load.weights.take, spec.rope.size
+        matrix, rotated = load.weights.matrix, spec.rope.size
         own = shard(spec.queries, load.ranks.rank, load.ranks.size)
         # The kernels rotate pairs (i, i + size / 2). Queries and keys are reordered alike, which keeps their products.
         order = torch.arange(rotated).view(-1, 2).T.flatten() if spec.interleaved else torch.arange(rotated)
 
         kv_order = torch.cat([torch.arange(spec.rank), spec.rank + order])
-        down = take(f"{prefix}kv_a_proj_with_mqa.weight", len(kv_order), load.hidden)[kv_order]
-        bias = take(f"{prefix}kv_a_proj_with_mqa.bias", len(kv_order))[kv_order] if spec.bias else None
-        self.kv_down = load.pack(down, bias)
+        down = f"{prefix}kv_a_proj_with_mqa"
+        bias = load.weights.take(f"{down}.bias", len(kv_order))[kv_order] if spec.bias else None
+        self.kv_down = load.pack(down, lambda: matrix(f"{down}.weight", len(kv_order), load.hidden)[kv_order], bias)
 
         self.query_down: Matrix | None = None
         self.query_norm: Norm | None = None
@@ -39,14 +42,23 @@ class MLAAttention:
             self.query_down = load.whole(f"{prefix}q_a_proj", spec.query_rank, load.hidden, spec.bias)
             self.query_norm = load.norm(f"{prefix}q_a_layernorm", spec.query_rank, LATENT_EPS)
         name, inputs = ("q_b_proj", spec.query_rank) if spec.query_rank else ("q_proj", load.hidden)
-        query = take(f"{prefix}{name}.weight", spec.queries * (spec.plain_size + rotated), inputs)
-        plain, rotary = query.view(spec.queries, -1, inputs)[scaled(own, 1)].split([spec.plain_size, rotated], dim=1)
-        self.query = load.pack(torch.cat([plain.flatten(0, 1), rotary[:, order].flatten(0, 1)]))
+        query_rows = torch.arange(spec.queries * (spec.plain_size + rotated))
+        plain, rotary = query_rows.view(spec.queries, -1)[scaled(own, 1)].split([spec.plain_size, rotated], dim=1)
+        rows = torch.cat([plain.flatten(), rotary[:, order].flatten()])
+        self.query = load.pack(prefix + name, lambda: matrix(f"{prefix}{name}.weight", len(query_rows), inputs)[rows])
 
-        up = take(f"{prefix}kv_b_proj.weight", spec.queries * (spec.plain_size + spec.value_size), spec.rank)
-        keys, values = up.view(spec.queries, -1, spec.rank).split([spec.plain_size, spec.value_size], dim=1)
-        self.key_up = self.kernels.stack((keys[head].T.contiguous() for head in own), len(own), int8=load.int8)
-        self.value_up = self.kernels.stack((values[head] for head in own), len(own), int8=load.int8)
+        size = spec.plain_size + spec.value_size
+        up = functools.cache(lambda: matrix(f"{prefix}kv_b_proj.weight", spec.queries * size, spec.rank))
+
+        def keys(index: int) -> Tensor:
+            """Transposed, so a quantized weight's groups would run the wrong way."""
+            return widen(up()[own[index] * size :][: spec.plain_size]).T
+
+        def values(index: int) -> Weight:
+            return up()[own[index] * size :][spec.plain_size : size]
+
+        self.key_up = load.stack(f"{prefix}kv_b_proj keys", keys, len(own))
+        self.value_up = load.stack(f"{prefix}kv_b_proj values", values, len(own))
 
         kept = scaled(own, spec.value_size)
         self.out = load.row_parallel(f"{prefix}o_proj", spec.queries * spec.value_size, kept, spec.bias)

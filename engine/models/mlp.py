@@ -8,6 +8,7 @@ from twostroke.engine.models.spec import MlpSpec, MoESpec
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Norm, Routing
+from twostroke.kernels.quantized import Weight, join
 
 
 class Mlp:
@@ -30,9 +31,9 @@ class Mlp:
 class MoE:
     def __init__(self, load: WeightLoader, prefix: str, spec: MoESpec) -> None:
         self.kernels, self.ranks, self.picked = load.kernels, load.ranks, spec.picked
-        take, hidden, everyone = load.weights.take, load.hidden, range(spec.count)
+        matrix, hidden = load.weights.matrix, load.hidden
         # Never quantized: a small error here picks another expert.
-        self.router = self.kernels.matrix(take(f"{prefix}gate.weight", spec.count, hidden))
+        self.router = self.kernels.matrix(load.weights.take(f"{prefix}gate.weight", spec.count, hidden))
         if spec.sigmoid:
             bias = load.vector(f"{prefix}gate.e_score_correction_bias", spec.count)
         else:
@@ -43,20 +44,21 @@ class MoE:
         experts = f"{prefix}experts."
         fused = f"{experts}gate_up_proj" in load.weights  # as transformers 5 holds them, and trainers save them
 
-        def gate_up(index: int) -> Tensor:
+        def gate_up(index: int) -> Weight:
             if fused:
-                pair = take(f"{experts}gate_up_proj", spec.count, 2 * spec.inner, hidden, expert=index).chunk(2)
+                both = matrix(f"{experts}gate_up_proj", spec.count, 2 * spec.inner, hidden, expert=index)
+                pair = [both[: spec.inner], both[spec.inner :]]
             else:
-                pair = tuple(take(f"{experts}{index}.{x}_proj.weight", spec.inner, hidden) for x in ("gate", "up"))
-            return torch.cat([half[kept] for half in pair])
+                pair = [matrix(f"{experts}{index}.{x}_proj.weight", spec.inner, hidden) for x in ("gate", "up")]
+            return join([half[kept] for half in pair])
 
-        def down(index: int) -> Tensor:
+        def down(index: int) -> Weight:
             if fused:
-                return take(f"{experts}down_proj", spec.count, hidden, spec.inner, expert=index)[:, kept].contiguous()
-            return take(f"{experts}{index}.down_proj.weight", hidden, spec.inner)[:, kept].contiguous()
+                return matrix(f"{experts}down_proj", spec.count, hidden, spec.inner, expert=index)[:, kept]
+            return matrix(f"{experts}{index}.down_proj.weight", hidden, spec.inner)[:, kept]
 
-        self.gate_up = self.kernels.stack(map(gate_up, everyone), spec.count, gated=True, int8=load.int8)
-        self.down = self.kernels.stack(map(down, everyone), spec.count, int8=load.int8)
+        self.gate_up = load.stack(f"{experts}gate_proj", gate_up, spec.count, gated=True)
+        self.down = load.stack(f"{experts}down_proj", down, spec.count)
         self.shared = Mlp(load, f"{prefix}shared_experts.", MlpSpec(spec.shared_inner)) if spec.shared_inner else None
 
     def forward(self, residual: Tensor, norm: Norm, work: Workspace) -> None:

@@ -12,6 +12,7 @@ from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.weights import Weights
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
+from twostroke.kernels.quantized import Weight
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -32,8 +33,12 @@ class Transformer:
         self.embedding = load.weights.take(embedding_name, spec.vocab, spec.hidden).to(load.kernels.device)
         self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
         self.norm = load.norm("model.norm")
-        self.output = OutputLayer(load, self.output_weight(), screened=True)
+        self.output = OutputLayer(load, "lm_head", spec.vocab, self.output_matrix, screened=True)
+        self.matrix_bytes = sum(matrix.nbytes for matrix in load.packed.values() if matrix.errors is None)
         self.screens = self.output.screen is not None
+
+    def output_matrix(self) -> Weight:
+        return self._weights.matrix(self._output_name, self.vocab_size, self.hidden_size)
 
     def output_weight(self) -> Tensor:
         return self._weights.take(self._output_name, self.vocab_size, self.hidden_size)

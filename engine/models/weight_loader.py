@@ -1,17 +1,22 @@
 """Turns stored tensors into what the kernels take, keeping one rank's share of each."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from twostroke.cluster.errors import UserError
 from twostroke.engine.distributed.collectives import Ranks
+from twostroke.engine.models.requantizing import format_for
 from twostroke.engine.models.spec import Rope
 from twostroke.engine.models.weights import Weights
-from twostroke.kernels.interface import Kernels, Matrix, Norm
+from twostroke.kernels.interface import Kernels, Matrix, Norm, UnlikeMatrices
+from twostroke.kernels.quantized import Weight, join, widen
 
 WHOLE = slice(None)
+Packed = dict[str, Matrix]  # by a name of the loader's choice
 
 
 def return_freed_memory() -> None:
@@ -28,7 +33,8 @@ class WeightLoader:
     hidden: int
     eps: float
     positions: int
-    int8: bool
+    quantize: str | None
+    packed: Packed = field(default_factory=dict)  # what is here already is not read again
     _tables: dict[Rope, Tensor] = field(default_factory=dict)
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -37,8 +43,39 @@ class WeightLoader:
     def norm(self, name: str, size: int | None = None, eps: float | None = None) -> Norm:
         return Norm(self.vector(f"{name}.weight", size or self.hidden), eps or self.eps)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        return self.kernels.matrix(weight.contiguous(), bias, gated, int8=self.int8)
+    def pack(self, name: str, read: Callable[[], Weight], bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        if name not in self.packed:
+            weight, int8 = self._as_asked(name, read())
+            self.packed[name] = self.kernels.matrix(weight, bias, gated, int8)
+        return self.packed[name]
+
+    def stack(self, name: str, read: Callable[[int], Weight], count: int, gated: bool = False) -> Matrix:
+        if name not in self.packed:
+            first, int8 = self._as_asked(name, read(0))
+            weights = (self._as_asked(name, read(index))[0] if index else first for index in range(count))
+            try:
+                self.packed[name] = self.kernels.stack(weights, count, gated, int8)
+            except UnlikeMatrices as error:
+                cause = ", which act-order does under --tp" * (self.ranks.size > 1)
+                raise UserError(f"{name} in {self.weights.folder}: {error}{cause}") from None
+        return self.packed[name]
+
+    def screen(self, name: str, read: Callable[[], Weight]) -> Matrix | None:
+        """For the matrix that was packed under that name."""
+        matrix, key = self.packed[name], f"{name} screen"
+        if self.quantize or matrix.coding or not self.kernels.screens(matrix):
+            return None
+        if key not in self.packed:
+            self.packed[key] = self.kernels.screen(widen(read()))
+        return self.packed[key]
+
+    def _as_asked(self, name: str, weight: Weight) -> tuple[Weight, bool]:
+        """The weight in the format that --quantize gives it, and whether packing is still to round it to int8."""
+        format = format_for(self.quantize, name, weight)
+        if format is None:
+            return weight, False
+        plain = widen(weight, self.weights.widened)
+        return (plain, True) if format == "int8" else (self.kernels.quantize(plain, format), False)
 
     def whole(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
         """A matrix that every rank holds."""
@@ -46,15 +83,20 @@ class WeightLoader:
 
     def joined(self, parts: dict[str, tuple[int, slice]], inputs: int, bias: bool, gated: bool = False) -> Matrix:
         """Matrices over one input as one. Each name has its number of outputs, and those that this rank keeps."""
-        take = self.weights.take
-        weight = torch.cat([take(f"{name}.weight", outputs, inputs)[kept] for name, (outputs, kept) in parts.items()])
+        take, matrix = self.weights.take, self.weights.matrix
         biases = [take(f"{name}.bias", outputs)[kept] for name, (outputs, kept) in parts.items() if bias]
-        return self.pack(weight, torch.cat(biases) if bias else None, gated)
+
+        def read() -> Weight:
+            return join([matrix(f"{name}.weight", outputs, inputs)[kept] for name, (outputs, kept) in parts.items()])
+
+        return self.pack(next(iter(parts)), read, torch.cat(biases) if bias else None, gated)
 
     def row_parallel(self, name: str, inputs: int, kept: slice, bias: bool) -> "RowParallelLinear":
-        weight = self.weights.take(f"{name}.weight", self.hidden, inputs)[:, kept]
+        def read() -> Weight:
+            return self.weights.matrix(f"{name}.weight", self.hidden, inputs)[:, kept]
+
         offset = self.weights.take(f"{name}.bias", self.hidden).clone() if bias else None
-        return RowParallelLinear(self.kernels, self.ranks, self.pack(weight, offset if self.ranks.first else None))
+        return RowParallelLinear(self.kernels, self.ranks, self.pack(name, read, offset if self.ranks.first else None))
 
     def rope_table(self, rope: Rope) -> Tensor:
         if rope not in self._tables:

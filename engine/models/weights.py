@@ -10,19 +10,20 @@ from safetensors import safe_open
 from torch import Tensor
 
 from twostroke.checkpoint.folder import read_config
-from twostroke.checkpoint.quantization import read_fp8_block
-from twostroke.checkpoint.tensor_index import PRECISIONS, fingerprint, list_tensors, stored_precision
+from twostroke.checkpoint.quantization import read_quantization
+from twostroke.checkpoint.tensor_index import CODES, PLAIN, fingerprint, list_tensors, stored_precision
 from twostroke.cluster.errors import UserError
+from twostroke.engine.models.quantized_layouts import StoredMatrix, code_names, read_quantized
+from twostroke.kernels.quantized import Weight, widen
 
 __all__ = ["DummyWeights", "Weights", "fingerprint"]
 
-SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")  # in place of an FP8 tensor's `weight`
-# Buffers that are computed anew, and the scales of activations and of the KV, which are never 8-bit floats here.
+# Buffers that are computed anew, and the scales of activations and of the KV, which are never small floats here.
 NEVER_READ = re.compile(
-    r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(input|output|activation|[qkv]|kv|prob)_(scale(_ub)?|zero_point))$"
+    r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+    r"|(input|output|activation|[qkv]|kv|prob)_((global_)?scale(_ub)?|zero_point))$"
 )
 BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved alone, it has these names without "model."
-WIDENED_ROWS = 256  # at a time
 
 
 def declared_dtype(folder: Path, default: torch.dtype) -> torch.dtype:
@@ -38,29 +39,54 @@ class Weights:
         self.folder = folder
         self._stored = list_tensors(folder)
         self._taken: set[str] = set()
-        self._widened = declared_dtype(folder, torch.bfloat16)
-        self._block = read_fp8_block(folder)
+        self.widened = declared_dtype(folder, torch.bfloat16)
+        self._declared = read_quantization(folder)
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._stored
+        return self._stored_name(name) is not None
 
     def take(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
-        """The tensor as it is stored, or one expert's part of it; but an FP8 one is scaled and widened."""
-        if name not in self:
-            raise UserError(f"{self.folder} lacks the tensor {name}")
-        name = self._stored_name(name)
-        stored = self._stored[name]
-        if name.endswith((".weight", ".bias", "_proj")) and stored.dtype not in PRECISIONS:
-            raise UserError(f"{name} in {self.folder} is of type {stored.dtype}, which is not supported")
-        if stored.shape != shape:
-            raise UserError(f"{name} in {self.folder} has shape {list(stored.shape)}, but should have {list(shape)}")
-        tensor = self._read(name, expert)
-        return self._dequantized(name, tensor, expert) if tensor.dtype == torch.float8_e4m3fn else tensor
+        """The tensor as it is stored, or one expert's part of it; but a quantized one is widened."""
+        return widen(self.matrix(name, *shape, expert=expert), self.widened)
 
-    def precisions(self, names: Iterable[str] | None = None) -> tuple[str, str]:
-        """The type that these tensors (or all) are stored in, and the one that `take` gives."""
+    def matrix(self, name: str, *shape: int, expert: int | None = None) -> Weight:
+        """As `take`, but a quantized one stays so."""
+        found = self._stored_name(name)
+        if found is None:
+            raise UserError(f"{self.folder} lacks the tensor {name}")
+        stored = self._stored[found]
+        if stored.dtype in PLAIN or not name.endswith((".weight", ".bias", "_proj")):
+            if stored.shape != shape:
+                raise UserError(
+                    f"{found} in {self.folder} has shape {list(stored.shape)}, but should have {list(shape)}"
+                )
+            return self._read(found, expert)
+        explained = self._declared.precision or stored.dtype == "F8_E4M3" or found.endswith("qweight")
+        if len(shape) != (2 if expert is None else 3) or not explained:
+            raise UserError(f"{found} in {self.folder} is of type {stored.dtype}, which is not supported")
+        if expert is not None and stored.shape[:1] != shape[:1]:
+            raise UserError(
+                f"{found} in {self.folder} has shape {list(stored.shape)}, but should hold {shape[0]} experts"
+            )
+        stem = found[: found.rindex(".") + 1] if expert is None else found.removesuffix("_blocks")
+        if f"{stem}bias" in self._stored and not self._read(f"{stem}bias", peek=True).any():
+            self._taken.add(f"{stem}bias")  # AutoGPTQ gives every layer one
+
+        def find(name: str) -> Tensor | None:
+            return self._read(name, expert) if name in self._stored else None
+
+        parts = StoredMatrix(self.folder, stem, shape[-2], shape[-1], self._declared, find)
+        return read_quantized(parts, found.removeprefix(stem), self._read(found, expert))
+
+    def precision(self, names: Iterable[str] | None = None) -> str:
+        """What most of these tensors (or of all) are stored as."""
         stored = stored_precision(self._stored[name] for name in (self._stored if names is None else names))
-        return stored, str(self._widened).removeprefix("torch.") if stored.startswith("float8") else stored
+        return self._declared.precision if stored == CODES else stored
+
+    def files(self) -> list[Path]:
+        """All that decide what `matrix` gives."""
+        configs = [self.folder / name for name in ("config.json", "hf_quant_config.json")]
+        return sorted({each.path for each in self._stored.values()}) + [path for path in configs if path.is_file()]
 
     def names(self, prefix: str) -> list[str]:
         return [name for name in self._stored if name.startswith(prefix)]
@@ -78,41 +104,16 @@ class Weights:
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             raise UserError(f"{self.folder} has tensors that its config has no place for: {', '.join(left[:3])}{more}")
 
-    def _stored_name(self, name: str) -> str:
-        return name if name in self._stored else name.removeprefix("model.")
+    def _stored_name(self, name: str) -> str | None:
+        names = code_names(name) + code_names(name.removeprefix("model."))
+        return next((each for each in names if each in self._stored), None)
 
-    def _read(self, name: str, expert: int | None = None) -> Tensor:
-        self._taken.add(name)
+    def _read(self, name: str, expert: int | None = None, peek: bool = False) -> Tensor:
+        if not peek:
+            self._taken.add(name)
         with safe_open(self._stored[name].path, "pt") as file:
             key = self._stored[name].key
             return file.get_tensor(key) if expert is None else file.get_slice(key)[expert]
-
-    def _dequantized(self, name: str, weight: Tensor, expert: int | None) -> Tensor:
-        stem = name.removesuffix("weight") if name.endswith(".weight") else ""
-        names = [stem + suffix for suffix in SCALES] if stem else [f"{name}_scale_inv", f"{name}_scale"]
-        found = next((each for each in names if each in self._stored), None)
-        if weight.dim() != 2 or found is None:
-            raise UserError(f"{self.folder} lacks the tensor {names[0]} or {names[1]}, which its FP8 weight needs")
-        if (zero := f"{stem}weight_zero_point") in self._stored and self._read(zero).float().any():
-            raise UserError(f"{zero} in {self.folder} is not zero, and FP8 weights must be symmetric")
-        scales = self._read(found, expert)
-        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()  # a bare exponent
-        scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-        height, width = self._scaled_block(found, weight.shape, scales.shape)
-        outputs, inputs = weight.shape
-        widened = torch.empty(outputs, inputs, dtype=self._widened)
-        rows = scales.repeat_interleave(height, dim=0)[:outputs]
-        for band, source, row in zip(*(each.split(WIDENED_ROWS) for each in (widened, weight, rows)), strict=True):
-            band.copy_(source.float() * row.repeat_interleave(width, dim=1)[:, :inputs])
-        return widened
-
-    def _scaled_block(self, name: str, weight: torch.Size, grid: torch.Size) -> tuple[int, ...]:
-        """What one scale covers: the config's block, whose last may be cut short, or else an equal share."""
-        if self._block and grid == tuple(-(-size // block) for size, block in zip(weight, self._block, strict=True)):
-            return self._block
-        if len(grid) != 2 or 0 in grid or weight[0] % grid[0] or weight[1] % grid[1]:
-            raise UserError(f"{name} in {self.folder} has shape {list(grid)}, which can't scale {list(weight)} weights")
-        return weight[0] // grid[0], weight[1] // grid[1]
 
 
 class DummyWeights(Weights):
@@ -121,20 +122,19 @@ class DummyWeights(Weights):
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self._device = folder, device
         self._stored, self._taken = {}, set()
-        self._widened = declared_dtype(folder, torch.float32)
+        self.widened = declared_dtype(folder, torch.float32)
 
-    def take(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
+    def matrix(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
         if name == "draft_token_ids":
             return torch.arange(*shape)
         if name == "d2t":
             return torch.zeros(shape, dtype=torch.int64)
-        tensor = torch.empty(shape, dtype=self._widened, device=self._device)
+        tensor = torch.empty(shape, dtype=self.widened, device=self._device)
         if len(shape) == 1:
             return tensor.fill_(0 if name.endswith("bias") else 1)
         bound = (3 / shape[-1]) ** 0.5  # a product keeps its input's variance
         generator = torch.Generator(self._device if tensor.is_cuda else "cpu")
         return tensor.uniform_(-bound, bound, generator=generator.manual_seed(zlib.crc32(name.encode())))
 
-    def precisions(self, names: Iterable[str] | None = None) -> tuple[str, str]:
-        name = str(self._widened).removeprefix("torch.")
-        return name, name
+    def precision(self, names: Iterable[str] | None = None) -> str:
+        return str(self.widened).removeprefix("torch.")

@@ -5,6 +5,7 @@ The host gathers its writes to both, and they reach the device together before t
 
 import struct
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ class StepInputs:
         self._host_parts = dict(zip(sizes, np.split(self._host, np.cumsum(list(sizes.values()))[:-1]), strict=True))
         self.parts = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
 
-    def stage(self, plan: Plan) -> Shape:
+    def stage(self, plan: Plan, firsts: Sequence[int] = ()) -> Shape:
+        """Each entry's rows start at its slot's length, or that many `firsts` from it."""
         padding_slot, first_feature_row = self._limits.slots, self._limits.slots + 1
         slots: list[int] = []
         offsets: list[int] = []
@@ -56,11 +58,11 @@ class StepInputs:
         picks: list[int] = []
         runs: list[int] = []
         starts, longest = [0], 0
-        for entry in plan.entries:
+        for entry, offset in zip(plan.entries, firsts or repeat(0), strict=False):
             first, count = len(slots), entry.known + entry.drafts
             end = first + count
             slots += [entry.slot] * count
-            offsets += range(count)
+            offsets += range(offset, offset + count)
             previous.append(entry.slot)
             previous += range(first_feature_row + first, first_feature_row + end - 1)
             sample = len(picks) + entry.scored if entry.sample else -1

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from twostroke.kernels.interface import Kernels
 
+NOT_READY = -1.0  # in place of a confidence: the draft is still catching up, and its guess says nothing of it
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:

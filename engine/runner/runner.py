@@ -17,7 +17,8 @@ from twostroke.engine.kv_cache.storage import CachedLayer, KVStorage, lay_out, m
 from twostroke.engine.models.base import Model
 from twostroke.engine.models.workspace import Workspace
 from twostroke.engine.runner.batch import Shape, SlotTable, StepInputs
-from twostroke.engine.runner.plan import Identity, Limits, Logits, PendingStep, Plan
+from twostroke.engine.runner.catch_up import CatchUp
+from twostroke.engine.runner.plan import NOT_READY, Identity, Limits, Logits, PendingStep, Plan
 from twostroke.kernels.interface import RUN_COLUMNS, Kernels, Rows
 
 
@@ -71,6 +72,7 @@ class Runner:
         caches, own = self._storage.caches, len(model.cached_layers)
         self._target_caches = caches[:own]
         self._draft_caches = caches[own : own + len(draft.cached_layers)] if draft else []
+        self._catch_up = CatchUp(draft, self._draft_caches, limits, self._work) if draft and draft.lazy else None
         self._emitted = kernels.zeros(requests, limits.drafts + 2, dtype=torch.int32)
         self._confidence = kernels.zeros(max(limits.drafts, 1), requests, dtype=torch.float32)
 
@@ -80,6 +82,8 @@ class Runner:
         self._slots.open(slot, tokens, sampling, length, write_from)
         if length == 0:
             self._storage.clear_state(slot)
+        if self._catch_up:
+            self._catch_up.open(slot, len(tokens), length)
 
     def map_pages(self, slot: int, group: int, first: int, pages: Sequence[int]) -> None:
         self._slots.map_pages(slot, group, first, pages)
@@ -89,6 +93,8 @@ class Runner:
 
     def write_tokens(self, slot: int, position: int, tokens: Sequence[int]) -> None:
         self._slots.write_tokens(slot, position, tokens)
+        if self._catch_up:
+            self._catch_up.replace_drafts(slot)
 
     def read_tokens(self, slot: int, position: int, count: int) -> list[int]:
         self._slots.flush()
@@ -109,12 +115,19 @@ class Runner:
 
     def propose(self, slots: Sequence[int], depth: int) -> list[float]:
         self._slots.flush()
+        if self._catch_up:
+            self._catch_up.before_proposing(slots, range(depth, depth + 1))
         count = self._inputs.stage_drafting(list(slots))
         self.kernels.replay(("propose", count, depth), partial(self._propose, count, depth))
-        return self._confidence[depth, : len(slots)].tolist()
+        confidences: list[float] = self._confidence[depth, : len(slots)].tolist()
+        if catch_up := self._catch_up:
+            return [NOT_READY if catch_up.is_behind(slot) else each for slot, each in zip(slots, confidences)]
+        return confidences
 
     def step(self, plan: Plan) -> PendingStep:
         self._slots.flush()
+        if self._catch_up and plan.depth:
+            self._catch_up.before_proposing(plan.drafting, range(plan.depth))
         shape = self._inputs.stage(plan)
         if shape.logits and (plan.before_sampling or plan.after_sampling):
             self._step_with_hooks(plan, shape)
@@ -123,6 +136,8 @@ class Runner:
         else:
             self.kernels.replay(("step", shape), partial(self._whole_step, shape))
         download = self.kernels.download(self._emitted[: len(plan.entries)])
+        if self._catch_up:
+            self._catch_up.after_step(plan)
         return lambda: [row[1 : 1 + row[0]] for row in download().tolist()]
 
     def features(self, rows: int) -> Tensor:
@@ -179,7 +194,7 @@ class Runner:
 
     def _advance(self, shape: Shape) -> None:
         kernels, parts, rows = self.kernels, self._inputs.parts, self._rows(shape)
-        if self.draft:
+        if self.draft and not self.draft.lazy:
             kernels.replay(("extend", kernels.shape_key(rows)), partial(self._extend_draft, self.draft, rows))
         runs = parts["runs"].view(-1, RUN_COLUMNS)[: shape.requests]
         chosen = self._work.column("chosen", self._work.rows)

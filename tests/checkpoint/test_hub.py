@@ -160,7 +160,7 @@ def test_shards_may_have_any_name(hub, published):
 @pytest.mark.parametrize(
     ("removed", "added", "named"),
     [
-        ("", {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}, "modelopt NVFP4"),
+        ("", {"hf_quant_config.json": {"quantization": {"quant_algo": "INT8_SQ"}}}, "modelopt INT8_SQ"),
         ("", {"config.json": {"model_type": "gpt2", "max_position_embeddings": 8}}, "'gpt2' is not supported"),
         ("*.safetensors*", {}, "pytorch_model.bin, but that is a pickle"),
         ("config.json", {"adapter_config.json": {"base_model_name_or_path": "a/b"}}, "PEFT adapter for 'a/b'"),

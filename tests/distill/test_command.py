@@ -32,7 +32,7 @@ def test_the_command_trains_a_head_from_a_file(answered, tmp_path):
         (["--learning-rate", "nan"], "--learning-rate must be"),
         (["--device", "tpu"], "--device must be one of"),
         (["--invented", "1.5"], "--invented must be"),
-        (["--quantize", "int4"], "--quantize must be"),
+        (["--quantize", "int3"], "--quantize must be"),
         (["--start-from", "{model}"], "is not a head that this command made"),
         (["--start-from", "{model}/missing"], "config.json"),
         (["--start-from", "{model}", "--kind", "dspark"], "needs --kind mtp or eagle3"),

@@ -94,14 +94,19 @@ def test_block_scaled_fp8(family, tmp_path):
     runner = open_runner(quantized, draft="auto")
     assert (runner.identity.details["draft_stored_precision"], runner.identity.details["draft_running_precision"]) == (
         "float8_e4m3fn",
-        "float32",
+        "float8_e4m3fn",
     )
     assert_close(logits_of(runner, TOKENS), oracle_logits(load_oracle(plain), TOKENS), **EXACT)
 
 
 @pytest.mark.parametrize(
     ("settings", "bound"),
-    [({"quantize": "int8"}, 0.05), ({"kv_dtype": "int8"}, 0.012), ({"kv_dtype": "float16"}, 5e-4)],
+    [
+        ({"quantize": "int8"}, 0.05),
+        ({"quantize": "int4"}, 0.3),
+        ({"kv_dtype": "int8"}, 0.012),
+        ({"kv_dtype": "float16"}, 5e-4),
+    ],
 )
 def test_lower_precisions_of_experts_and_latents_stay_close_and_invariant(family, settings, bound):
     folder, oracle = family("deepseek_v3")

@@ -1,4 +1,4 @@
-"""FP8 weights as each quantizing tool declares and scales them, and the refusal of every other quantization."""
+"""FP8 weights as each quantizing tool declares and scales them, and the refusal of what is not supported."""
 
 import json
 import shutil
@@ -23,6 +23,11 @@ def compressed(format="float-quantized", **weights):
 
 def modelopt(algorithm):
     return {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}}
+
+
+def mixed(*algorithms):
+    layers = {f"model.layers.{index}": {"quant_algo": each} for index, each in enumerate(algorithms)}
+    return {"producer": {}, "quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
 
 
 def declare(folder, declared):
@@ -59,6 +64,7 @@ LAYOUTS = {
     "llm-compressor, by tensor": (compressed("naive-quantized"), (ALL, ALL), "weight_scale", torch.flatten),
     "llm-compressor, by block": (compressed(block_structure=[48, 48]), (48, 48), "weight_scale", torch.clone),
     "ModelOpt": (modelopt("FP8"), (ALL, ALL), "weight_scale", torch.squeeze),
+    "ModelOpt, mixed": (mixed("FP8", "NVFP4"), (ALL, ALL), "weight_scale", torch.squeeze),
     "ModelOpt, by channel": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), (1, ALL), "weight_scale", torch.flatten),
 }
 
@@ -112,12 +118,15 @@ def test_plain_weights_whose_kv_alone_was_calibrated(family, folder, declared):
 @pytest.mark.parametrize(
     ("declared", "named"),
     [
-        (modelopt("NVFP4"), r"hf_quant_config\.json: weights quantized by 'modelopt NVFP4'"),
+        (modelopt("NVFP4_AWQ"), r"hf_quant_config\.json: weights quantized by 'modelopt NVFP4_AWQ'"),
         (modelopt("W4A16_AWQ"), "modelopt W4A16_AWQ"),
         ({"producer": {}, "quant_algo": "INT8_SQ"}, "modelopt INT8_SQ"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
-        (compressed("pack-quantized", type="int", num_bits=4), "compressed-tensors pack-quantized"),
-        (compressed("naive-quantized", type="int"), "compressed-tensors naive-quantized"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "modelopt MIXED_PRECISION"),
+        (mixed("FP8", "W4A8_AWQ"), "modelopt W4A8_AWQ"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq of 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin of 4 bits"),
+        (compressed("pack-quantized", type="int", num_bits=5), "compressed-tensors pack-quantized int5"),
+        (compressed("marlin-24", type="int"), "compressed-tensors marlin-24"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "with transforms"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed() | {"config_groups": [1]}, "quantization_config is malformed"),

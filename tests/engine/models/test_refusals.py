@@ -38,7 +38,7 @@ def refusal(model, draft="none", **settings):
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"quantization_config": "fp8"}, "quantization_config must be an object"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "awq gemv of 4 bits"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_attention_heads": "many"}, "num_attention_heads must be a whole number"),
         ({"num_key_value_heads": 3}, "cannot share 3"),
@@ -124,7 +124,8 @@ def test_a_published_draft_that_does_not_fit(model, tmp_path, write, changes, na
 
 
 def test_what_is_not_a_draft_at_all(model, tmp_path):
-    assert "'LlamaForCausalLM' is not a draft" in refusal(model, model)
+    edit_config(other := shutil.copytree(model, tmp_path / "other"), model_type="gpt2")
+    assert "'LlamaForCausalLM' is not a draft" in refusal(model, other)
     assert "--draft must be auto, none, lookup, mtp or" in refusal(model, tmp_path / "nowhere")
     assert "twostroke draft train" in refusal(model, "mtp")
 
