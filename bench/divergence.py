@@ -21,7 +21,8 @@ from twostroke.bench.harness import run_script
 from twostroke.bench.load import workloads
 from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.report import print_table
-from twostroke.bench.peers.servers import LLAMA, check_environment, gguf_file, llama_script
+from twostroke.bench.peers import llama
+from twostroke.bench.peers.servers import check_environment
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
@@ -40,6 +41,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "twostroke --kv-dtype int8": {"kv_dtype": "int8"},
     "twostroke --quantize int8": {"quantize": "int8"},
     "twostroke, both": {"quantize": "int8", "kv_dtype": "int8"},
+    "twostroke --quantize int4": {"quantize": "int4"},
 }
 LONGEST_PROMPT = 512
 
@@ -80,7 +82,13 @@ def write_answers(runner: Runner, checkpoint: Checkpoint, count: int, output_len
 def llama_logits(environment: Path, gguf: Path, texts: Sequence[AnsweredPrompt]) -> Iterator[Tensor]:
     with tempfile.TemporaryDirectory() as folder:
         listed = json.dumps([[text.tokens, text.prompt_length] for text in texts])
-        command = [*llama_script(environment, "llama_logits.py"), str(gguf), folder]
+        command: list[Path | str] = [
+            environment / "bin/python",
+            "-P",
+            Path(llama.__file__).with_name("llama_logits.py"),
+            gguf,
+            folder,
+        ]
         done = subprocess.run(command, input=listed, capture_output=True, text=True)
         if done.returncode:
             raise UserError(f"llama.cpp failed: {done.stderr.strip()[-300:]}")
@@ -98,8 +106,9 @@ def main(
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     num_prompts: Annotated[int, Option(min=1, max=256, help="From the mixed workload.")] = 24,
     output_len: Annotated[int, Option(min=1, max=1024, help="Most tokens in an answer.")] = 128,
-    llama_env: Annotated[Path | None, Option(envvar="LLAMA_ENV", help="Environment with llama-cpp-python.")] = None,
+    llama_env: Annotated[Path | None, Option(envvar="LLAMA_ENV", help="From scripts/build-llama.sh.")] = None,
     work_dir: Annotated[Path, Option(help="Keeps the converted weights.")] = Path("build/peers"),
+    only: Annotated[str, Option(help="Only the arms whose names hold this, such as 4.")] = "",
 ) -> None:
     """Measure the KL divergence of each precision from the unrounded model."""
     if llama_env:
@@ -115,15 +124,17 @@ def main(
     texts = write_answers(runner, checkpoint, num_prompts, output_len)
     references = [answer_logits(runner, text) for text in texts]
     rows = []
-    for name, precisions in ARMS.items():
-        runner = runner_with(precisions)
-        rows.append(table_row(name, references, (answer_logits(runner, text) for text in texts)))
-    if llama_env:
-        for precision in LLAMA.values():
-            gguf = gguf_file(llama_env, checkpoint.folder, precision, work_dir)
-            rows.append(table_row(f"llama.cpp {precision}", references, llama_logits(llama_env, gguf, texts)))
+    for name in [name for name in ARMS if only in name]:
+        runner = runner_with(ARMS[name])
+        logits = (answer_logits(runner, text) for text in texts)
+        rows.append([*table_row(name, references, logits), f"{runner.model.matrix_bytes / 1e6:,.0f}"])
+    for precision in llama.PRECISIONS:
+        if llama_env and only in (name := f"llama.cpp {precision}"):
+            gguf = llama.gguf_file(llama_env, checkpoint.folder, precision, work_dir)
+            row = table_row(name, references, llama_logits(llama_env, gguf, texts))
+            rows.append([*row, f"{gguf.stat().st_size / 1e6:,.0f}"])
     print(f"{model}: {sum(map(len, references)):,} tokens of {len(texts)} answers")
-    print_table(["KL divergence, nats", "mean", "p99", "same likeliest token"], rows)
+    print_table(["KL divergence, nats", "mean", "p99", "same likeliest token", "MB"], rows)
 
 
 if __name__ == "__main__":

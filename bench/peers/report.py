@@ -1,15 +1,23 @@
 """The tables of the peers benchmark: medians over rounds, and ratios within one run."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from twostroke.bench.load.report import figure, print_table
+from twostroke.bench.peers.llama import LLAMA
 from twostroke.bench.peers.rows import LOADS
-from twostroke.bench.peers.servers import NAMES, OURS
+from twostroke.bench.peers.servers import NAMES, OURS, VLLM
 
-PEERS_AT_16_BITS = ("llama-f16", "llama-bf16", "vllm", "vllm-preloaded")
-SAME_TEXT = ("twostroke", "twostroke-no-draft", "twostroke-prefill0")
+# Our arms, with the peers of their precision
+PEERS = {
+    "twostroke": (*(name for name, arm in LLAMA.items() if arm.precision in ("F16", "BF16")), *VLLM),
+    "twostroke-int4": tuple(name for name, arm in LLAMA.items() if arm.precision.startswith("Q4")),
+}
+SAME_TEXT = {
+    "16-bit": ("twostroke", "twostroke-no-draft", "twostroke-prefill0"),
+    "4-bit": ("twostroke-int4", "twostroke-int4-no-draft"),
+}
 
 Run = dict[str, Any]
 
@@ -25,14 +33,15 @@ def median(run: Run, server: str, row: str, *path: str) -> float | None:
     return float(statistics.median(found)) if found else None
 
 
-def faster_peer(run: Run, row: str) -> str | None:
-    speeds = {peer: speed for peer in PEERS_AT_16_BITS if (speed := median(run, peer, row, "output_throughput"))}
-    return max(speeds, key=speeds.__getitem__, default=None)
+def faster_peer(run: Run, row: str, ours: str = "twostroke", key: str = "output_throughput") -> str | None:
+    """By a speed, or by a time in milliseconds."""
+    figures = {peer: found for peer in PEERS[ours] if (found := median(run, peer, row, key))}
+    return (min if key.endswith("_ms") else max)(figures, key=figures.__getitem__, default=None)
 
 
-def ratio_to_peer(run: Run, row: str, key: str) -> float | None:
-    peer = faster_peer(run, row)
-    return _ratio(median(run, "twostroke", row, key), median(run, peer, row, key)) if peer else None
+def ratio_to_peer(run: Run, row: str, key: str, ours: str = "twostroke") -> float | None:
+    peer = faster_peer(run, row, ours, key)
+    return _ratio(median(run, ours, row, key), median(run, peer, row, key)) if peer else None
 
 
 def print_run(run: Run) -> None:
@@ -53,15 +62,13 @@ def print_run(run: Run) -> None:
 
 
 def _print_metric(run: Run, title: str, key: str, servers: Sequence[str], rows: Sequence[str]) -> None:
-    def line(label: str, cell: Callable[[str], str]) -> list[str]:
-        return [label, *map(cell, rows)]
-
     table = [[server, *(figure(median(run, server, row, key)) for row in rows)] for server in servers]
-    table.append(line("twostroke / faster peer", lambda row: figure(ratio_to_peer(run, row, key), 2)))
-    if key == "output_throughput":
-        table.append(line("faster peer", lambda row: faster_peer(run, row) or "-"))
-        length = "spec_decode_acceptance_length"
-        table.append(line("twostroke's AL", lambda row: figure(median(run, "twostroke", row, length), 2)))
+    for ours in [name for name in PEERS if name in servers]:
+        table.append([f"{ours} / faster peer", *(figure(ratio_to_peer(run, row, key, ours), 2) for row in rows)])
+        if key == "output_throughput":
+            lengths = (median(run, ours, row, "spec_decode_acceptance_length") for row in rows)
+            table.append(["faster peer", *(faster_peer(run, row, ours) or "-" for row in rows)])
+            table.append([f"{ours}'s AL", *(figure(length, 2) for length in lengths)])
     print()
     print_table([title, *(f"{LOADS[row].workload}, {LOADS[row].streams}" for row in rows)], table)
 
@@ -101,18 +108,21 @@ def _findings(run: Run, rows: Sequence[str]) -> list[str]:
             lines.append(f"Long prompts: {rate:,.0f} tokens/s, whose matrix products are {share:.0%} of the FLOP/s")
     if memory := run.get("memory"):
         lines.append(f"Memory (PSS) of our {memory['processes']} processes: {memory['pss_bytes'] / 1e9:.2f} GB")
+        if before := memory.get("pss_bytes_before_kv"):
+            lines[-1] += f", and {before / 1e9:.2f} GB before the warm-up filled KV pages"
     if "second_start_seconds" in run:
         lines.append(f"A second start answers its first request after {run['second_start_seconds']:.1f} s")
     if "idle_cores" in run:
         lines.append(f"The waiting servers together used {run['idle_cores']:.1%} of a core")
 
-    texts: dict[tuple[str, int], list[str]] = {}
-    for result in run["results"]:
-        if result["server"] in SAME_TEXT and result["row"] in rows and "error" not in result:
-            texts.setdefault((result["row"], result["round"]), []).append(result["text_sha256"])
-    if compared := [digests for digests in texts.values() if len(digests) > 1]:
-        same = sum(len(set(digests)) == 1 for digests in compared)
-        lines.append(f"Our 16-bit arms wrote the same text in {same} of {len(compared)} comparisons")
+    for precision, arms in SAME_TEXT.items():
+        texts: dict[tuple[str, int], list[str]] = {}
+        for result in run["results"]:
+            if result["server"] in arms and result["row"] in rows and "error" not in result:
+                texts.setdefault((result["row"], result["round"]), []).append(result["text_sha256"])
+        if compared := [digests for digests in texts.values() if len(digests) > 1]:
+            same = sum(len(set(digests)) == 1 for digests in compared)
+            lines.append(f"Our {precision} arms wrote the same text in {same} of {len(compared)} comparisons")
     if not any(result["server"] not in OURS for result in run["results"]):
         lines.append("No peer ran: see --llama-env and --vllm-env")
     return lines + [

@@ -38,10 +38,13 @@ LOADS = {
     "chat1": Load("chat", 1, 4),
     "chat4": Load("chat", 4, 12),
     "chat16": Load("chat", 16, 32),
+    "chat8": Load("chat", 8, 8),
+    "chat32": Load("chat", 32, 32),
     "long1": Load("long", 1, 2),
     "long4": Load("long", 4, 4),
 }
 ROWS = (*LOADS, "gap", "memory", "start")
+USUAL_ROWS = tuple(row for row in ROWS if row not in ("chat8", "chat32"))
 
 _BASE = BenchOptions(output_len=OUTPUT_TOKENS, ignore_eos=True, warmup=0, timeout=120.0)
 

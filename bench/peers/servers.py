@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes.util
-import hashlib
 import os
 import signal
 import socket
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from twostroke.bench.peers.llama import LLAMA, server_command
 from twostroke.cluster.errors import UserError
 from twostroke.deploy.cluster import is_healthy
 
@@ -24,8 +24,9 @@ OURS = {
     "twostroke-no-draft": ("--draft", "none"),
     "twostroke-int8": ("--quantize", "int8"),
     "twostroke-prefill0": ("--prefill", "0"),
+    "twostroke-int4": ("--quantize", "int4"),
+    "twostroke-int4-no-draft": ("--quantize", "int4", "--draft", "none"),
 }
-LLAMA = {"llama-f16": "F16", "llama-bf16": "BF16", "llama-q8": "Q8_0"}
 VLLM = ("vllm", "vllm-preloaded")
 NAMES = (*OURS, *LLAMA, *VLLM)
 
@@ -34,6 +35,8 @@ NAMES = (*OURS, *LLAMA, *VLLM)
 class Setup:
     model: str
     model_folder: Path
+    sibling_folder: Path | None  # the smaller model that the golden table names
+    streams: int  # the most in any row
     serve_args: Sequence[str]
     vllm_args: Sequence[str]
     llama_env: Path | None
@@ -107,8 +110,9 @@ def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str
         return [*serve, *setup.serve_args, *OURS[name]], {}
     if name in LLAMA:
         assert setup.llama_env
-        gguf = gguf_file(setup.llama_env, setup.model_folder, LLAMA[name], setup.work_folder)
-        return [*llama_script(setup.llama_env, "llama_server.py"), str(setup.model_folder), str(gguf), port], {}
+        models = setup.model_folder, setup.sibling_folder
+        command = server_command(setup.llama_env, LLAMA[name], *models, setup.streams, setup.work_folder)
+        return [*command, "--host", "127.0.0.1", "--port", port], {}
     assert setup.vllm_env
     server = [str(setup.vllm_env / "bin/python"), "-P", "-m", "vllm.entrypoints.openai.api_server"]
     flags = ["--host", "127.0.0.1", "--port", port, "--dtype", vllm_dtype(), "--max-model-len", "4096"]
@@ -126,24 +130,6 @@ def vllm_dtype() -> str:
     from twostroke.kernels.cpu.processor import HAS_BF16_DOT, IS_X86  # imports torch, which takes seconds
 
     return "float32" if IS_X86 and not HAS_BF16_DOT else "bfloat16"
-
-
-def llama_script(environment: Path, name: str) -> list[str]:
-    return [str(environment / "bin/python"), "-P", str(Path(__file__).with_name(name))]
-
-
-def gguf_file(llama_env: Path, model_folder: Path, precision: str, work_folder: Path) -> Path:
-    """The model converted for llama.cpp, once."""
-    weights = [(str(file), file.stat().st_mtime_ns) for file in sorted(model_folder.glob("*.safetensors"))]
-    path = work_folder / f"{hashlib.sha256(repr(weights).encode()).hexdigest()[:12]}-{precision}.gguf"
-    if not path.exists():
-        work_folder.mkdir(parents=True, exist_ok=True)
-        command = [*llama_script(llama_env, "to_gguf.py"), str(model_folder), precision, str(path)]
-        converted = subprocess.run(command, capture_output=True, text=True)
-        if converted.returncode:
-            reason = converted.stderr.strip().rpartition("\n")[2]
-            raise UserError(f"converting the model to {precision} failed: {reason}")
-    return path
 
 
 def _vllm_environment(name: str, root: Path) -> dict[str, str]:

@@ -23,6 +23,7 @@ def test_the_scored_rows_are_those_that_predict_the_answer(tiny_model):
 
 def test_the_command_tells_int8_from_the_default(tiny_model, tmp_path, capsys):
     divergence.main(str(tiny_model), num_prompts=3, output_len=16, llama_env=None, work_dir=tmp_path)
-    lines = [line.rsplit(maxsplit=3) for line in capsys.readouterr().out.splitlines() if "%" in line]
-    means = {name.strip(): float(mean) for name, mean, _, _ in lines}
+    lines = [line.rsplit(maxsplit=4) for line in capsys.readouterr().out.splitlines() if "%" in line]
+    means = {name.strip(): float(mean) for name, mean, _, _, _ in lines}
     assert means["twostroke"] == 0 < means["twostroke --quantize int8"] < 0.1
+    assert means["twostroke --quantize int8"] < means["twostroke --quantize int4"]

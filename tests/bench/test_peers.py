@@ -21,6 +21,16 @@ def test_ratios_are_of_medians_and_against_the_faster_peer_at_16_bits():
     assert report.ratio_to_peer(run, "long1", "output_throughput") is None
 
 
+def test_at_4_bits_each_figure_is_against_the_peer_that_is_best_at_it():
+    figures = {"twostroke-int4": (30, 4), "llama-q4_0": (10, 10), "llama-q4_k_m-draft": (12, 16), "llama-q8": (99, 1)}
+    results = [
+        {"server": server, "row": "long1", "output_throughput": speed, "median_ttft_ms": first}
+        for server, (speed, first) in figures.items()
+    ]
+    assert report.ratio_to_peer({"results": results}, "long1", "output_throughput", "twostroke-int4") == 2.5
+    assert report.ratio_to_peer({"results": results}, "long1", "median_ttft_ms", "twostroke-int4") == 0.4
+
+
 @pytest.mark.parametrize("scale", [1, 2])
 def test_no_server_sees_a_prompt_twice(scale):
     runs = [rows.options_for(row, round_index, scale) for round_index in range(5) for row in rows.LOADS]
