@@ -56,6 +56,7 @@ async def _serve(settings: Settings, model: ServedModel, listener: socket.socket
     try:
         server = _DrainingServer(_config(settings, model, dispatcher))
         gc.freeze()  # or each full collection would walk every module, and stall the streams
+        gc.set_threshold(50_000)  # a large body's passing objects would otherwise age, and set off full collections
         serving = asyncio.create_task(server.serve([listener]))
         serving.add_done_callback(lambda _: stopping.set())
         port = listener.getsockname()[1]

@@ -1,6 +1,6 @@
 """The input batch on the device: each slot's lasting state, and the index arrays of one step.
 
-The host gathers its writes to both, and they reach the device together before the step.
+The host gathers its writes to both, and they reach the device together before the step, but for long runs.
 """
 
 import struct
@@ -101,6 +101,7 @@ class StepInputs:
 
 
 NEVER = 2**31 - 1
+GATHERED = 256  # values; a longer run is copied at once, which is ten times as fast
 COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
 
 
@@ -152,4 +153,8 @@ class SlotTable:
             self._writes.clear()
 
     def _write(self, at: int, values: Sequence[int]) -> None:
-        self._writes.update(enumerate(values, at))
+        if len(values) <= GATHERED:
+            self._writes.update(enumerate(values, at))
+        else:
+            self.flush()  # or an earlier write to the same place would come after it
+            self._kernels.upload(np.array(values, np.int32), self._arena[at : at + len(values)])

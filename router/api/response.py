@@ -44,7 +44,7 @@ def dump_in_pieces(value: object) -> Iterator[str]:
     if isinstance(value, dict) and value:
         for index, (key, item) in enumerate(value.items()):
             yield f"{',' if index else '{'}{dump(key)}:"
-            yield from dump_in_pieces(item)
+            yield from _each_in_pieces(item) if key == "choices" and item else dump_in_pieces(item)
         yield "}"
     elif isinstance(value, list | Iterator):
         items, mark = iter(value), "["
@@ -54,6 +54,14 @@ def dump_in_pieces(value: object) -> Iterator[str]:
         yield "[]" if mark == "[" else "]"
     else:
         yield dump(value)
+
+
+def _each_in_pieces(items: list[object]) -> Iterator[str]:
+    """For items that may each be large."""
+    for index, item in enumerate(items):
+        yield "," if index else "["
+        yield from dump_in_pieces(item)
+    yield "]"
 
 
 class _Gathered:

@@ -236,3 +236,9 @@ def test_cached_tokens_count_once_and_are_at_most_the_prompt(scripted):
     writer = chat_writer(scripted.model)
     writer.advance(Output("id", 0, 0, [9], cached_tokens=4096))
     assert writer.cached_tokens == writer.prompt_tokens
+
+
+def test_no_piece_of_a_body_holds_several_large_choices():
+    body = {"choices": [{"index": index, "token_ids": list(range(5000))} for index in range(20)], "usage": {}}
+    pieces = list(dump_in_pieces(body))
+    assert json.loads("".join(pieces)) == body and max(map(len, pieces)) < 2000
