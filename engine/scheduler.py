@@ -14,7 +14,7 @@ from twostroke.engine.runner.plan import Executor, Plan, PlanEntry
 SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
 # On a CPU every further row lengthens the step, so prompts get few of them while streams are waiting on it.
 CPU_PROMPT_ROWS = 64
-MATCHED_TOKENS = 2**18  # that one round of admission looks up, since streams wait meanwhile
+MATCHED_TOKENS = 2**18  # that admission looks up between two steps, since streams wait meanwhile
 
 _by_rank = attrgetter("rank")
 
@@ -53,6 +53,7 @@ class Scheduler:
         self.admitted: list[Request] = []  # these two are for the engine to report
         self.preempted: list[Request] = []
         self.more_to_admit = False  # the last round of admission was cut short
+        self._matched = 0  # tokens looked up since the last step was scheduled
         self._blocked: _Blocked | None = None
         self._executor, self._cache, self._policy = executor, cache, policy
         self._drafts = policy.longest if policy else 0
@@ -61,7 +62,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(self.slots)))
 
     def schedule(self) -> ScheduledBatch | None:
-        decoding = self._grow_running()
+        decoding, self._matched = self._grow_running(), 0
         self.admit()
         spare = self._executor.limits.rows - len(decoding)
         chunks = self._chunks(self._prompt_budget(spare, len(decoding))) if self._prefilling else []
@@ -98,17 +99,17 @@ class Scheduler:
         self.more_to_admit = False
         if not self.waiting:
             return
-        filling, matched = [other for other in self.running if other.kv.computed < other.kv.length], 0
+        filling = [other for other in self.running if other.kv.computed < other.kv.length]
         for request in list(self.waiting):
             if not self._free_slots:
                 break
             if self._still_awaits(request, filling):
                 continue
             now = _Blocked(request, (len(self.running), len(filling)), [pool.available for pool in self._cache.pools])
-            self.more_to_admit = matched >= MATCHED_TOKENS
+            self.more_to_admit = self._matched >= MATCHED_TOKENS
             if self.more_to_admit or (self._blocked and self._blocked.covers(now)):
                 break
-            matched += len(request.tokens)
+            self._matched += len(request.tokens)
             hit = self._hit_unless_more_is_coming(request, filling)
             if hit is not None:
                 if not self._allocate(request, hit):

@@ -210,6 +210,15 @@ def test_a_burst_of_prompts_is_looked_up_over_several_steps(monkeypatch):
     assert reserved == [2, 2, 2, 1]
 
 
+def test_prompts_that_arrive_between_two_steps_share_one_allowance(monkeypatch):
+    monkeypatch.setattr(scheduler, "MATCHED_TOKENS", 100)
+    engine, reserved = Engine(FakeRunner(pages=100)), 0
+    for index in range(7):
+        engine.add(Job(index, [1 + index] * 50, SamplingParams(1)), remote=True)
+        reserved += len(engine.admit())
+    assert (reserved, len(engine.step()), engine.idle) == (2, 2, False)
+
+
 def test_the_mean_draft_length_is_right_from_the_first_step():
     engine = Engine(FakeRunner(), FixedLengths(parse_draft_length("3"), Golden(), has_head=True))
     run(engine, [([1] * 5, SamplingParams(6))])
