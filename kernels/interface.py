@@ -8,13 +8,16 @@ A row's result depends on that row alone, bit for bit (on a GPU, only when asked
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from twostroke.cluster.pages import PAGE_TOKENS
+from twostroke.kernels.activation import Activation
+from twostroke.kernels.delta_rule import DeltaHeads, DeltaState
 from twostroke.kernels.quantized import Coding, QuantizedWeight, Weight
 from twostroke.kernels.recall import Recall, add_recall, latest_tokens
 
@@ -51,6 +54,7 @@ class Rows:
     horizons: Tensor  # [rows], the last position that the row sees; `positions` itself when attention is causal
     tokens: Tensor  # [rows]
     slot_mapping: Tensor  # [rows], page * entries in a page + offset where the row's KV goes, or -1 for nowhere
+    draft_rows: Tensor | None = None  # [rows], a draft's row in `DeltaState.drafts`, or -1 for a known token
 
     def __len__(self) -> int:
         return self.slots.shape[0]
@@ -98,6 +102,21 @@ class Heads:
     key_norm: Norm | None = None
     window: int = 0  # when set, a row sees only this many positions, its own included
     first_key: int = 0  # positions before this are masked; a row that sees no key gives zeros
+    sinks: Tensor | None = None  # [queries] float32, a score that joins each head's softmax and has no value
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """What `rotate` does to each head: a norm, then a rotation of some of its dimensions. Either may be left out."""
+
+    size: int
+    norm: Norm | None = None
+    bias: Tensor | None = None  # makes it a LayerNorm: the mean is taken off first, and this is added last
+    rope: Tensor | None = None  # as in `Heads`
+    first: int = 0  # of the rotated dimensions
+    interleaved: bool = False  # pairs are neighbours
+    inverse: bool = False
+    back: int = 0  # it rotates to this many positions earlier, or to 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +144,10 @@ class Routing:
     top_groups: int = 1
     normalise: bool = False
     scale: float = 1.0
+    sqrt_softplus: bool = False  # the scores, in place of either
+    expert_scales: Tensor | None = None  # [experts] float32, a last factor of each pick's weight
+    table: Tensor | None = None  # [vocabulary, k] int32 contiguous: each token's picks, in place of the ranking
+    repeats: Tensor | None = None  # the same in float32: a factor of each of those picks' scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +160,52 @@ class MLAHeads:
     scale: float
     rope: Tensor  # [positions, rotated] float32, as in `Heads`
     norm: Norm  # of the `rank` values
-    first_key: int = 0  # as in `Heads`
+    first_key: int = 0  # these two as in `Heads`
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """The entries of a cache from `mla_cache` that a row reads, of those that are whole at its horizon."""
+
+    cache: Tensor
+    pages: Tensor  # each slot's page table
+    tokens_per_entry: int = 1
+    window: int = 0  # when set, only this many of the last
+    selected: Tensor | None = None  # [rows, k] int32 contiguous: only these, ascending and then -1
+
+
+@dataclass(frozen=True, slots=True)
+class Compressor:
+    """Pools each run of `ratio` rows into one entry, by a softmax over the rows for each channel.
+
+    A row is values, then as many gates. With `overlap` both are twice as wide as an entry, which pools the first halves
+    of the run before with the second halves of its own.
+    """
+
+    ratio: int
+    overlap: bool
+    bias: Tensor  # [ratio, a row's gates] float32 contiguous, by the row's place in its run
+
+
+@dataclass(frozen=True, slots=True)
+class StreamGates:
+    """Hyper-connections: how a block reads from n residual streams, writes to them, and mixes them.
+
+    From mixes * scales + biases come n read gates, sigmoid + eps; n write gates, 2 * sigmoid; and an n by n matrix.
+    That is a softmax of each row, plus eps, whose columns and rows are then divided in turn by their sums plus eps:
+    the columns `rounds` times.
+    """
+
+    streams: int
+    scales: Tensor  # float32, one for each mix
+    biases: Tensor
+    eps: float
+    rounds: int
+
+
+class LocalKey(tuple[Hashable, ...]):
+    """Names a recording that a rank may replay while the others don't. It holds no collective."""
 
 
 class UnlikeMatrices(ValueError):
@@ -150,19 +218,25 @@ _STACKED = ("data", "scales", "group_scales", "zeros", "order")
 def stacked(matrices: Iterator[Matrix], count: int) -> Matrix:
     """Copies them in one at a time, so that they are never all held twice."""
     first = next(matrices)
-    held = {name: part for name in _STACKED if (part := getattr(first, name)) is not None}
-    stacks = {name: part.new_empty(count, *part.shape) for name, part in held.items()}
+    held = {name: part for name in _STACKED if name != "order" and (part := getattr(first, name)) is not None}
+    stacks, orders = {name: part.new_empty(count, *part.shape) for name, part in held.items()}, []
     for index in range(count):
         matrix = next(matrices) if index else first
         if _form(matrix) != _form(first):
             raise UnlikeMatrices(f"number {index} is quantized otherwise than the first")
         for name, stack in stacks.items():
             stack[index] = getattr(matrix, name)
+        orders.append(matrix.order)
+    if (like := next((order for order in orders if order is not None), None)) is not None:
+        # GPTQ leaves an expert in order if no calibration token reached it.
+        in_order = torch.arange(len(like)).to(like)
+        in_order[first.inputs :] = -1
+        stacks["order"] = torch.stack([in_order if order is None else order for order in orders])
     return replace(first, **stacks)
 
 
 def _form(matrix: Matrix) -> object:
-    return matrix.coding, [getattr(getattr(matrix, name), "shape", None) for name in _STACKED]
+    return matrix.coding, [getattr(getattr(matrix, name), "shape", None) for name in _STACKED if name != "order"]
 
 
 class Kernels(ABC):
@@ -175,6 +249,7 @@ class Kernels(ABC):
     int8_inputs: bool = False  # a GEMM with a `QuantizedWeight` may round its inputs to int8
     packing: str = ""  # if set, any process with the same value packs the same bytes, and they are on the host
     int8_guesses: bool = False  # a matrix that only ranks a draft's guesses is better kept as int8
+    head_runs: int = 1  # a page of `cache` is this many runs, each with an equal part for every head in turn
 
     # Memory
 
@@ -203,8 +278,8 @@ class Kernels(ABC):
         """One layer's zeroed KV: [pages, ...], contiguous, laid out within a page as this set likes."""
 
     @abstractmethod
-    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
-        """Like `cache`, with rank + rotated values for each token."""
+    def mla_cache(self, pages: int, rank: int, rotated: int, entries: int = PAGE_TOKENS) -> Tensor:
+        """Like `cache`, as [pages, entries, ...], with rank + rotated values in each entry."""
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -248,6 +323,9 @@ class Kernels(ABC):
         """
         calls()
 
+    def forget_recordings(self) -> None:  # noqa: B027
+        """Before another runner uses the same keys."""
+
     def call(self, function: Callable[[], None]) -> None:
         """Run plain torch code at this point of a recording, on every replay: a collective, say."""
         function()
@@ -273,6 +351,29 @@ class Kernels(ABC):
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         """out = norm(x); `out` may be `x`."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, silu: bool = False, norm: Norm | None = None) -> None:
+        """x *= sigmoid(gates), or silu(gates), after `norm` over each run of its width. `gates` may be one column."""
+
+    @abstractmethod
+    def activate(self, gates: Tensor, ups: Tensor, activation: Activation, out: Tensor) -> None:
+        """All three have one shape."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        """In place, for each head of each row."""
+
+    @abstractmethod
+    def gate_streams(self, mixes: Tensor, gates: StreamGates, out: Tensor) -> None:
+        """out: the read gates; then for each stream its column of the matrix, and its write gate. Both are float32.
+
+        If `mixes` has only n columns, there are only the read gates.
+        """
 
     # GEMM
 
@@ -317,11 +418,76 @@ class Kernels(ABC):
         absorbed, out: [rows, queries * rank]
         """
 
+    # Sparse and compressed attention
+
+    def store_entries(self, x: Tensor, slot_mapping: Tensor, cache: Tensor, rotated: int = 0) -> None:
+        """Write rows as they are to a cache from `mla_cache`."""
+        self.scatter(x, slot_mapping, cache.flatten(0, 1))
+
+    @abstractmethod
+    def compress(self, rows: Rows, pending: Tensor, compressor: Compressor, ends: Tensor, out: Tensor) -> None:
+        """Pool the run of each row where `ends` is not negative, in the order of position.
+
+        pending: [pages, PAGE_TOKENS, row] float32, addressed by the rows' page table
+        """
+
+    @abstractmethod
+    def select(self, queries: Tensor, weights: Tensor, rows: Rows, keys: Entries, first_key: int, out: Tensor) -> None:
+        """The indexer: each row's k best entries from `first_key` on, as `Entries.selected` takes them.
+
+        A score is the sum over the heads of weight * relu(query . key). Of equal scores the earlier entry is better.
+
+        queries: [rows, heads * size]
+        weights: [rows, heads] float32
+        """
+
+    @abstractmethod
+    def select_blocks(self, query: Tensor, rows: Rows, keys: Entries, block: int, local: int, out: Tensor) -> None:
+        """As `select`, but of whole blocks of positions, each scored by its best query . key.
+
+        `block` is a power of two. The last `local` blocks, at least one, are always kept.
+        """
+
+    @abstractmethod
+    def sparse_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, sources: Sequence[Entries], out: Tensor
+    ) -> None:
+        """`mla_attention` with one softmax over a window, or a source without one, or both in that order."""
+
+    # Gated DeltaNet
+
+    @abstractmethod
+    def delta_state_size(self, heads: DeltaHeads) -> int:
+        """The float32 values of one request's state, which start as zeros.
+
+        They are each value head's matrix, then the channels of the convolution's last inputs, then any padding.
+        """
+
+    def delta_matrix_size(self, heads: DeltaHeads) -> int:
+        """Those of one matrix, laid out as this set likes."""
+        return heads.key_size * heads.value_size
+
+    @abstractmethod
+    def delta_rule(self, x: Tensor, rows: Rows, heads: DeltaHeads, state: DeltaState, out: Tensor) -> None:
+        """Run the rows through the convolution and the rule, in turn. Only known rows change the live state.
+
+        Where a row's slot mapping is above 0, that snapshot gets the state after the row.
+
+        x:   [rows, heads.inputs]
+        out: [rows, values * value_size]
+        """
+
+    @abstractmethod
+    def commit_delta_rule(self, runs: Tensor, emitted: Tensor, heads: DeltaHeads, state: DeltaState) -> None:
+        """After `accept`, apply each run's accepted rows of `state.drafts` to its live state."""
+
     # MoE
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
-        """Pick each row's experts, best first.
+    def route(
+        self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor, tokens: Tensor | None = None
+    ) -> None:
+        """Pick each row's experts, best first; or by its token, if the routing has a table.
 
         logits:  [rows, experts] float32
         picks:   [rows, k] int32, out
@@ -333,7 +499,7 @@ class Kernels(ABC):
         """Part j of out[r] is part j of x[r] times matrix picks[r, j]; without picks, times matrix j.
 
         x:     [rows, k * inputs], or [rows, inputs] when every part has the same input
-        picks: [rows, k] int32, distinct within a row
+        picks: [rows, k] int32, distinct within a row; where one is -1, that part of `out` is left as it is
         out:   [rows, k * outputs]
         """
 

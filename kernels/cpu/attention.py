@@ -12,9 +12,9 @@ from torch import Tensor
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu.compiler import inline
 from twostroke.kernels.cpu.kv import padded
-from twostroke.kernels.cpu.native import element_bytes, pointer_like
+from twostroke.kernels.cpu.native import element_bytes, pointer_like, present
 from twostroke.kernels.cpu.processor import LANES, PANEL, TILE
-from twostroke.kernels.cpu.tape import Call
+from twostroke.kernels.cpu.tape import NO_FLOATS, Call
 from twostroke.kernels.cpu.tiles import PAGES_AHEAD, mix_values, score_keys
 from twostroke.kernels.cpu.vector import (
     WIDTH,
@@ -56,6 +56,7 @@ class AttentionArgs(NamedTuple):
     scale: float
     window: int
     first_key: int
+    sinks: Any
 
 
 def attention_call(qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Tensor) -> Call:
@@ -64,6 +65,7 @@ def attention_call(qkv: Tensor, rows: Rows, heads: Heads, cache: Tensor, out: Te
         *(qkv, qkv.stride(0), out, out.stride(0), len(rows), rows.slots, rows.positions, rows.horizons),
         *(rows.state.fields, pages, pages.stride(0), cache, cache.stride(1), heads.kv, heads.queries // heads.kv),
         *(heads.size, padded(heads.size), float(heads.scale), heads.window, heads.first_key),
+        NO_FLOATS if heads.sinks is None else heads.sinks,
     )
     floats = WIDTH + TILE * padded(heads.size) + (pages.shape[1] + 1) * PAGE_SCORES
     return Call(attention, arguments, heads.kv * len(rows), 4 * floats)
@@ -98,9 +100,9 @@ def score_pages(height: int, queries: Any, size: int, keys: Any, stride: int, pa
 
 
 @inline
-def soften(scores: Any, count: int, first: int, last: int) -> float:
-    """Turn one query's scores into unnormalised weights, zero outside keys first to last; returns their sum."""
-    peak = spread(-np.inf)
+def soften(scores: Any, count: int, first: int, last: int, sink: float) -> float:
+    """Turn one query's scores into weights, zero outside keys first to last; returns their sum with the sink's."""
+    peak = spread(sink)
     for page in range(count):
         values, start = load(scores, page * PAGE_SCORES), page * PAGE_TOKENS
         if start < first or start + PAGE_TOKENS > last + 1:
@@ -113,7 +115,7 @@ def soften(scores: Any, count: int, first: int, last: int) -> float:
         weights = exp(load(scores, page * PAGE_SCORES) - top)
         store(scores, page * PAGE_SCORES, weights)
         sums = sums + weights
-    return float(total(sums))
+    return float(total(sums) + largest(exp(spread(sink) - top)))
 
 
 @inline
@@ -147,10 +149,10 @@ def attend(a: Any, head: int, first_query: int, height: int, scratch: Any) -> No
     if element_bytes(keys) == 1:
         apply_scales(a, scales, pages, count, scores, height)
     for query in range(height):
-        row = (first_query + query) // a.group
-        sums[query] = soften(
-            scores + query * PAGE_TOKENS, count, first_visible(a, row) - start, a.horizons[row] - start
-        )
+        row, member = divmod(first_query + query, a.group)
+        first, last = first_visible(a, row) - start, a.horizons[row] - start
+        sink = a.sinks[head * a.group + member] if present(a.sinks) else -np.inf
+        sums[query] = soften(scores + query * PAGE_TOKENS, count, first, last, sink)
     if element_bytes(keys) == 1:
         apply_scales(a, scales + 4 * PAGE_TOKENS, pages, count, scores, height)
     for at in range(0, a.padded, PANEL):

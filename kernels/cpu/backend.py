@@ -1,39 +1,52 @@
 """The CPU kernel set: each operation becomes a call on a tape, and a step's tape is recorded once and replayed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.kernels.cpu import processor
+from twostroke.kernels.activation import Activation
+from twostroke.kernels.cpu import delta_rule, processor
+from twostroke.kernels.cpu.activations import activate_call, gate_call, soft_cap_call
 from twostroke.kernels.cpu.attention import attention_call
+from twostroke.kernels.cpu.compressor import compress_call
 from twostroke.kernels.cpu.gemm import Rounding, linear_call
+from twostroke.kernels.cpu.indexer import select_blocks_call, select_call
 from twostroke.kernels.cpu.kv import head_elements, rope_write_call
 from twostroke.kernels.cpu.memory import HUGE_PAGE, WeightStore, lazy_zeros
-from twostroke.kernels.cpu.mla import entry_elements, mla_attention_call, mla_write_call
+from twostroke.kernels.cpu.mla import entry_elements, mla_attention_call, mla_write_call, store_entries_call
 from twostroke.kernels.cpu.moe import grouped_linear_call, mix_call, route_call
 from twostroke.kernels.cpu.packing import pack
 from twostroke.kernels.cpu.quantizer import quantize_call
 from twostroke.kernels.cpu.recall import recall_call
+from twostroke.kernels.cpu.rotary import rotate_call
 from twostroke.kernels.cpu.rowwise import accept_call, lay_out_call, move_call
 from twostroke.kernels.cpu.sampling import sample_call
 from twostroke.kernels.cpu.screening import MOST_WEIGHTS, refine_call, strip_errors
+from twostroke.kernels.cpu.sparse_attention import sparse_attention_call
+from twostroke.kernels.cpu.streams import gate_streams_call
 from twostroke.kernels.cpu.tape import Call, Stretch, Tape
 from twostroke.kernels.cpu.team import shared_team
 from twostroke.kernels.cpu.tiles import BLOCK
+from twostroke.kernels.delta_rule import DeltaHeads, DeltaState
 from twostroke.kernels.interface import (
+    Compressor,
+    Entries,
     Heads,
     Kernels,
     Matrix,
     MLAHeads,
     Norm,
     Proposal,
+    Rotary,
     Routing,
     Rows,
     Slots,
+    StreamGates,
     stacked,
 )
 from twostroke.kernels.quantized import QuantizedWeight, Weight, runs
@@ -105,8 +118,21 @@ class CpuKernels(Kernels):
         elements = head_elements(head_size, self.kv_dtype)
         return lazy_zeros((pages, kv_heads, elements), self.kv_dtype, huge=pages * kv_heads * elements > HUGE_PAGE)
 
-    def mla_cache(self, pages: int, rank: int, rotated: int) -> Tensor:
-        return lazy_zeros((pages, PAGE_TOKENS, entry_elements(rank, rotated, self.kv_dtype)), self.kv_dtype)
+    def mla_cache(self, pages: int, rank: int, rotated: int, entries: int = PAGE_TOKENS) -> Tensor:
+        return lazy_zeros((pages, entries, entry_elements(rank, rotated, self.kv_dtype)), self.kv_dtype)
+
+    # NumPy copies a page as one block, where torch's indexing goes element by element.
+
+    def pack_pages(self, caches: list[Tensor], pages: list[int]) -> Tensor:
+        sizes = [cache[0].nbytes for cache in caches]
+        packed = torch.empty(len(pages), sum(sizes), dtype=torch.uint8)
+        for cache, part in zip(caches, packed.split(sizes, dim=1), strict=True):
+            part.numpy()[:] = _page_bytes(cache)[pages]
+        return packed
+
+    def unpack_pages(self, packed: Tensor, caches: list[Tensor], pages: list[int]) -> None:
+        for cache, part in zip(caches, packed.split([cache[0].nbytes for cache in caches], dim=1), strict=True):
+            _page_bytes(cache)[pages] = part.numpy()
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
@@ -127,6 +153,9 @@ class CpuKernels(Kernels):
                 self._tapes.popitem(last=False)
         self._tapes.move_to_end(key)
         self._play(tape)
+
+    def forget_recordings(self) -> None:
+        self._tapes.clear()
 
     def call(self, function: Callable[[], None]) -> None:
         if self._recording is None:
@@ -165,6 +194,21 @@ class CpuKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         self.submit(move_call(x, out, norm=norm))
 
+    def gate(self, x: Tensor, gates: Tensor, silu: bool = False, norm: Norm | None = None) -> None:
+        self.submit(gate_call(x, gates, silu, norm))
+
+    def activate(self, gates: Tensor, ups: Tensor, activation: Activation, out: Tensor) -> None:
+        self.submit(activate_call(gates, ups, activation, out))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self.submit(soft_cap_call(x, cap))
+
+    def rotate(self, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+        self.submit(rotate_call(x, positions, rotary))
+
+    def gate_streams(self, mixes: Tensor, gates: StreamGates, out: Tensor) -> None:
+        self.submit(gate_streams_call(mixes, gates, out))
+
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None = None, add: bool = False) -> None:
         self.submit(linear_call(x, matrix, out, norm, add, Rounding(self.bf16_dot, self.int8_inputs)))
 
@@ -186,8 +230,39 @@ class CpuKernels(Kernels):
     ) -> None:
         self.submit(mla_attention_call(absorbed, rotary, rows, heads, cache, out))
 
-    def route(self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
-        self.submit(route_call(logits, routing, picks, weights))
+    def store_entries(self, x: Tensor, slot_mapping: Tensor, cache: Tensor, rotated: int = 0) -> None:
+        self.submit(store_entries_call(x, slot_mapping, cache, rotated))
+
+    def compress(self, rows: Rows, pending: Tensor, compressor: Compressor, ends: Tensor, out: Tensor) -> None:
+        self.submit(compress_call(rows, pending, compressor, ends, out))
+
+    def select(self, queries: Tensor, weights: Tensor, rows: Rows, keys: Entries, first_key: int, out: Tensor) -> None:
+        self.submit(select_call(queries, weights, rows, keys, first_key, out))
+
+    def select_blocks(self, query: Tensor, rows: Rows, keys: Entries, block: int, local: int, out: Tensor) -> None:
+        self.submit(select_blocks_call(query, rows, keys, block, local, out))
+
+    def sparse_attention(
+        self, absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, sources: Sequence[Entries], out: Tensor
+    ) -> None:
+        self.submit(sparse_attention_call(absorbed, rotary, rows, heads, sources, out))
+
+    def delta_state_size(self, heads: DeltaHeads) -> int:
+        return delta_rule.state_size(heads)
+
+    def delta_matrix_size(self, heads: DeltaHeads) -> int:
+        return delta_rule.matrix_size(heads)
+
+    def delta_rule(self, x: Tensor, rows: Rows, heads: DeltaHeads, state: DeltaState, out: Tensor) -> None:
+        self.submit(delta_rule.delta_rule_call(x, rows, heads, state, out))
+
+    def commit_delta_rule(self, runs: Tensor, emitted: Tensor, heads: DeltaHeads, state: DeltaState) -> None:
+        self.submit(delta_rule.commit_call(runs, emitted, heads, state))
+
+    def route(
+        self, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor, tokens: Tensor | None = None
+    ) -> None:
+        self.submit(route_call(logits, routing, picks, weights, tokens))
 
     def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
         self.submit(grouped_linear_call(x, stack, picks, out, Rounding(self.bf16_dot, self.int8_inputs)))
@@ -207,3 +282,7 @@ class CpuKernels(Kernels):
         self, runs: Tensor, chosen: Tensor, state: Slots, features: Tensor, last_features: Tensor, emitted: Tensor
     ) -> None:
         self.submit(accept_call(runs, chosen, state, features, last_features, emitted))
+
+
+def _page_bytes(cache: Tensor) -> np.ndarray:
+    return cache.flatten(1).view(torch.uint8).numpy()

@@ -1,25 +1,29 @@
-"""The inner loops of a GEMM with a `QuantizedWeight`, whose codes are unpacked in registers.
+"""The inner loops of a GEMM with a `QuantizedWeight`, one block of a panel at a time.
 
-With int8 inputs a group's sum is an exact integer, so every processor's dot product gives the same bits.
+For int8 inputs, a block's codes are unpacked once for all tiles, into the first-level cache. A group's sum is then an
+exact integer, so every processor's dot product gives the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from twostroke.kernels.cpu.compiler import ELEMENTS, FLOAT16
-from twostroke.kernels.cpu.native import I8, I16, I32, I64, call, emit_prefetch
+from twostroke.kernels.cpu.native import F32, I8, I16, I32, I64, call, emit_prefetch, lowered
 from twostroke.kernels.cpu.processor import BYTE_DOT, LANES, PANEL, TILE
 from twostroke.kernels.cpu.tiles import (
+    AHEAD_BYTES,
     BLOCK,
     FLOATS,
     HALVES,
     STEP_WORDS,
+    STRIP,
     Sums,
     at,
     dot_int8,
@@ -27,12 +31,26 @@ from twostroke.kernels.cpu.tiles import (
     halves,
     reader,
 )
-from twostroke.kernels.cpu.vector import constant, emit_fma, emit_raw_load, emit_spread, emit_widen
+from twostroke.kernels.cpu.vector import (
+    VECTOR,
+    WIDTH,
+    constant,
+    emit_fma,
+    emit_raw_load,
+    emit_raw_store,
+    emit_spread,
+    emit_widen,
+)
 from twostroke.kernels.quantized import E2M1, Coding, middle
 
+binding.initialize_native_asmparser()
+
 QUAD = 4  # inputs whose codes share a 32-bit lane
+UNROLLED = 4  # quads in a turn of the inner loop, and in the shortest run
+UNPACKED_WORDS = (BLOCK // QUAD + TILE) * PANEL
 VECTOR_BYTES, CACHE_LINE = 4 * LANES, 64
 WORDS, SHORTS, BYTES = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
+IN_HALVES = BYTE_DOT == "maddubs"  # it sums each half of a quad apart, in 16 bits
 E2M1_ZERO = 12  # its values, doubled and raised by this, are unsigned integers
 # What the values that the loops multiply must be scaled by. An E4M3 code is read as a float16, whose bias is 8 more.
 VALUE_SCALES = {"e2m1": 0.5, "e4m3": 256.0}
@@ -73,7 +91,36 @@ class Block:
 
 def takes_int8_inputs(coding: Coding) -> bool:
     """Only VNNI multiplies unsigned codes of all 8 bits without saturating."""
-    return coding.format != "e4m3" and bool(BYTE_DOT) and (coding.bits < 8 or BYTE_DOT == "vnni")
+    if coding.format == "e4m3" or not BYTE_DOT:
+        return False
+    return BYTE_DOT == "vnni" or (coding.bits < 8 and run_inputs(coding) >= UNROLLED * QUAD)
+
+
+def run_inputs(coding: Coding) -> int:
+    """The inputs of a run, whose sums start from the offset that cancels the codes' zero point.
+
+    Without VNNI, x86 sums a run in two halves of 16 bits. They may wrap on the way, if the result is sure to fit.
+    """
+    largest = Block(coding).zero if coding.symmetric else 2**coding.bits - 1
+    fitting = 2 * (2**15 - 1) // (127 * largest) if IN_HALVES else coding.group
+    return min(coding.group, 1 << (fitting.bit_length() - 1))
+
+
+@intrinsic
+def offset_word(_: Any, vector: Any) -> Any:
+    """The sum of whole numbers, as the dot product keeps it in a 32-bit lane."""
+
+    def emit(b: Any, floats: Any) -> Any:
+        values = b.fptosi(floats, ir.VectorType(I32, WIDTH))
+        values = b.trunc(values, ir.VectorType(I16, WIDTH)) if IN_HALVES else values
+        for step in (8, 4, 1) if IN_HALVES else (8, 4, 2, 1):
+            partners = ir.VectorType(I32, WIDTH)([lane ^ step for lane in range(WIDTH)])
+            values = b.add(values, b.shuffle_vector(values, values, partners))
+        if IN_HALVES:
+            return b.bitcast(b.shuffle_vector(values, values, ir.VectorType(I32, 2)([0, 2])), I32)
+        return b.extract_element(values, I32(0))
+
+    return lowered(types.int32(VECTOR), emit)
 
 
 def _x86(b: Any, wide: str, narrow: str, result: ir.Type, *arguments: Any) -> Any:
@@ -113,40 +160,45 @@ def _values(b: Any, coding: Coding, block: Any, quad: Any, half: int) -> Any:
     return _e2m1_values(b, codes) if coding.format == "e2m1" else codes
 
 
-def _quads_at_once(coding: Coding) -> int:
-    """Without VNNI, x86 sums products in 16 bits first, as many as can't overflow and as the registers can hold."""
-    if BYTE_DOT != "maddubs":
-        return 1
-    return 2 if coding.bits == 6 or LANES == 8 else 4
-
-
-def _dot(b: Any, values: Sequence[Any], inputs: Sequence[Any], sums: Any) -> Any:
+def _dot(b: Any, values: Any, inputs: Any, sums: Any) -> Any:
     if BYTE_DOT == "vnni":
-        return dot_int8(b, values[0], inputs[0], sums)
+        return dot_int8(b, values, inputs, sums)
     if BYTE_DOT == "sdot":
         quarter, parts = ir.VectorType(I32, 4), []
         for lanes in (quarter([0, 1, 2, 3]), quarter([4, 5, 6, 7])):
-            total, *operands = (b.shuffle_vector(each, each, lanes) for each in (sums, values[0], inputs[0]))
+            total, *operands = (b.shuffle_vector(each, each, lanes) for each in (sums, values, inputs))
             operands = [b.bitcast(each, ir.VectorType(I8, 16)) for each in operands]
             parts.append(call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", quarter, total, *operands))
         return b.shuffle_vector(*parts, WORDS(list(range(LANES))))
-    pairs = constant(I16, 0, 2 * LANES)
-    for value, x in zip(values, inputs, strict=True):
-        pairs = b.add(pairs, _x86(b, "pmaddubs.w", "pmadd.ub.sw", SHORTS, b.bitcast(value, BYTES), b.bitcast(x, BYTES)))
-    return b.add(sums, _x86(b, "pmaddw.d", "pmadd.wd", WORDS, pairs, constant(I16, 1, 2 * LANES)))
+    # Left to itself, LLVM would sum the products in a tree, or move the sums about, and run out of registers.
+    signature = ir.FunctionType(ir.LiteralStructType([WORDS, WORDS]), [WORDS] * 3)
+    code = "vpmaddubsw $3, $2, $1; vpaddw $1, $0, $0"
+    return b.extract_value(b.asm(signature, code, "=v,=&v,v,v,0", [values, inputs, sums], True), 0)
+
+
+def _times(b: Any, offset: Any, zeros: Any) -> Any:
+    if not IN_HALVES:
+        return b.mul(offset, zeros)
+    doubled = b.or_(zeros, b.shl(zeros, constant(I32, 16, LANES)))
+    return b.bitcast(b.mul(b.bitcast(offset, SHORTS), b.bitcast(doubled, SHORTS)), WORDS)
+
+
+def _whole(b: Any, sums: Any) -> Any:
+    ones = constant(I16, 1, 2 * LANES)
+    return _x86(b, "pmaddw.d", "pmadd.wd", WORDS, b.bitcast(sums, SHORTS), ones) if IN_HALVES else sums
 
 
 @dataclass(frozen=True)
 class _Group:
-    """Emits the work on one group of inputs."""
+    """Emits the work of one tile on one group of inputs."""
 
     b: Any
     coding: Coding
     block: Any  # its bytes
     index: Any  # within the block
+    height: int
     staged: Any  # the block's inputs, [TILE][BLOCK]
-    ahead: Any  # what to prefetch during the block
-    pace: Any  # the bytes of that
+    sums: Any  # [height][STRIP]
 
     def scales(self) -> list[Any]:
         layout = Block(self.coding)
@@ -162,49 +214,61 @@ class _Group:
         return [b.zext(emit_raw_load(b, at(b, first, half, LANES), I8, LANES), WORDS) for half in HALVES]
 
     def first_quad(self, turn: Any, quads: int) -> Any:
-        """Of a turn of a loop that takes `quads` in each. It prefetches the turn's share too."""
+        """Of a turn of a loop that takes `quads` in each. It prefetches the turn's share of a later block too."""
         b, turns = self.b, BLOCK // QUAD // quads
         count = b.add(b.mul(self.index, I64(self.coding.group // QUAD // quads)), turn)
-        lines = -(-Block(self.coding).size // (turns * CACHE_LINE))
-        stride = b.udiv(b.add(self.pace, I64(turns * lines - 1)), I64(turns * lines))
-        for line in range(lines):
-            emit_prefetch(b, b.gep(self.ahead, [b.mul(b.add(b.mul(count, I64(lines)), I64(line)), stride)]))
+        share = -(-Block(self.coding).size // turns)
+        for line in range(0, share, CACHE_LINE):
+            emit_prefetch(b, at(b, at(b, self.block, count, share), AHEAD_BYTES + line))
         return b.mul(count, I64(quads))
 
-    def add_integers(self, sums: Sums, steps: Any) -> None:
-        b, coding, together = self.b, self.coding, _quads_at_once(self.coding)
-        exact, offsets = Sums(b, len(sums.rows), lambda row: constant(I32, 0, LANES)), at(b, steps, 1)
-        zeros = self.zeros()
-        for row, registers in enumerate(exact.rows):
-            offset = emit_spread(b, reader(b, at(b, offsets, self.index), STEP_WORDS, I32)(row), LANES)
+    def sum_run(self, run: int, steps: Any, unpacked: Any) -> Sums:
+        b, coding, length = self.b, self.coding, run_inputs(self.coding)
+        offsets = at(b, at(b, steps, 1 + run), self.index, coding.group // length)
+        sums, zeros = Sums(b, self.height, lambda row: constant(I32, 0, LANES)), self.zeros()
+        for row, registers in enumerate(sums.rows):
+            offset = emit_spread(b, reader(b, offsets, STEP_WORDS, I32)(row), LANES)
             for register, zero in zip(registers, zeros, strict=True):
-                b.store(offset if coding.symmetric else b.mul(offset, zero), register)
-        sharing = {4: 2, 5: 8, 6: 4, 8: 1}[coding.bits]  # quads in one byte; unrolled, their shifts are constants
-        unrolled = min(max(together, sharing), coding.group // QUAD)
-        with cgutils.for_range(b, I64(coding.group // QUAD // unrolled)) as turn:
-            first = self.first_quad(turn.index, unrolled)
-            for start in range(0, unrolled, together):
-                quads = [b.add(first, I64(start + each)) for each in range(together)]
-                values = [[_values(b, coding, self.block, quad, half) for quad in quads] for half in HALVES]
-                for row, registers in enumerate(exact.rows):
-                    inputs = [reader(b, at(b, self.staged, quad, QUAD), BLOCK, I32)(row) for quad in quads]
-                    inputs = [emit_spread(b, each, LANES) for each in inputs]
-                    for register, own in zip(registers, values, strict=True):
-                        b.store(_dot(b, own, inputs, b.load(register)), register)
-        scales = self.scales()
-        for row, (registers, of_group) in enumerate(zip(sums.rows, exact.rows, strict=True)):
-            step = emit_spread(b, reader(b, steps, STEP_WORDS)(row), LANES)
-            for register, whole, scale in zip(registers, of_group, scales, strict=True):
-                b.store(emit_fma(b, b.fmul(b.sitofp(b.load(whole), FLOATS), scale), step, b.load(register)), register)
+                b.store(offset if coding.symmetric else _times(b, offset, zero), register)
+        turns = length // QUAD // UNROLLED
+        for turn in _turns(b, turns):
+            first = self.first_quad(b.add(I64(run * turns), turn), UNROLLED)
+            for quad in (b.add(first, I64(each)) for each in range(UNROLLED)):
+                values = [emit_raw_load(b, _place(b, unpacked, quad, half), I32, LANES) for half in HALVES]
+                sums.add(reader(b, at(b, self.staged, quad, QUAD), BLOCK, I32), values, _dot)
+        return sums
 
-    def add_floats(self, sums: Sums) -> None:
-        b, scales, zeros = self.b, self.scales(), self.zeros()
+    def add_integers(self, steps: Any, unpacked: Any) -> None:
+        """The sums of a group's earlier runs wait in memory, after the unpacked codes, for lack of registers."""
+        b, runs = self.b, self.coding.group // run_inputs(self.coding)
+        for run in range(runs):
+            of_run = self.sum_run(run, steps, unpacked)
+            scales = self.scales() if run == runs - 1 else []
+            for row, registers in enumerate(of_run.rows):
+                for half, register in enumerate(registers):
+                    exact, earlier = _whole(b, b.load(register)), _place(b, unpacked, BLOCK // QUAD + row, half)
+                    if run:
+                        exact = b.add(exact, emit_raw_load(b, earlier, I32, LANES))
+                    if not scales:
+                        emit_raw_store(b, earlier, exact)
+                        continue
+                    scaled, step = b.fmul(b.sitofp(exact, FLOATS), scales[half]), reader(b, steps, STEP_WORDS)(row)
+                    place = at(b, self.sums, row * STRIP + half * LANES)
+                    before = emit_raw_load(b, place, F32, LANES)
+                    emit_raw_store(b, place, emit_fma(b, scaled, emit_spread(b, step, LANES), before))
+
+    def add_floats(self) -> None:
+        b, scales, zeros, sums = self.b, self.scales(), self.zeros(), Sums(self.b, self.height)
+        for row, registers in enumerate(sums.rows):
+            for register, before in zip(registers, halves(b, at(b, self.sums, row, STRIP), types.float32), strict=True):
+                b.store(before, register)
         with cgutils.for_range(b, I64(self.coding.group // QUAD)) as turn:
             quad = self.first_quad(turn.index, 1)
             for part in range(QUAD):
                 position = b.add(b.mul(quad, I64(QUAD)), I64(part))
                 columns = [b.fmul(self._float(quad, part, half, zeros[half]), scales[half]) for half in HALVES]
                 sums.add(reader(b, at(b, self.staged, position), BLOCK), columns)
+        sums.write([at(b, self.sums, half, LANES) for half in HALVES], I64(STRIP))
 
     def _float(self, quad: Any, part: int, half: int, zero: Any) -> Any:
         b = self.b
@@ -216,24 +280,51 @@ class _Group:
         return b.sitofp(b.sub(b.and_(words, constant(I32, 255, LANES)), zero), FLOATS)
 
 
-def coded_loop(coding: Coding, inputs: types.Type) -> Callable[..., None]:
-    """Emits `gemm.multiply` for a panel of `Block`s. `scales` are one for each column, and a step is a block."""
-    whole = inputs == types.int8
+def _turns(b: Any, count: int) -> Iterator[Any]:
+    """Two instructions for each product leave no room for a loop's own."""
+    if IN_HALVES:
+        yield from map(I64, range(count))
+        return
+    with cgutils.for_range(b, I64(count)) as turn:
+        yield turn.index
 
-    def emit(b: Any, rows: Any, staged: Any, steps: Any, panel: Any, scales: Any, *rest: Any) -> None:
-        blocks, ahead, pace, out = rest
-        for height in each_height(b, rows):
-            sums = Sums(b, height)
-            with cgutils.for_range(b, blocks) as block, cgutils.for_range(b, I64(BLOCK // coding.group)) as index:
-                own, inputs = at(b, panel, block.index, Block(coding).size), at(b, staged, block.index, TILE * BLOCK)
-                group = _Group(b, coding, own, index.index, inputs, b.gep(ahead, [b.mul(block.index, pace)]), pace)
+
+def _place(b: Any, unpacked: Any, quad: Any, half: int) -> Any:
+    return at(b, at(b, unpacked, quad, PANEL), half, LANES)
+
+
+@intrinsic
+def is_coded(_: Any, coding: Any) -> Any:
+    return lowered(types.boolean(coding), lambda b, _: cgutils.true_bit if coding.value else cgutils.false_bit)
+
+
+@intrinsic
+def unpack_block(_: Any, coding: Any, staged: Any, block: Any, unpacked: Any) -> Any:
+    """Give each code a byte, if `staged` inputs are integers."""
+
+    def emit(b: Any, _: Any, __: Any, codes: Any, out: Any) -> None:
+        if coding.value and staged.dtype == types.int8:
+            for half in HALVES:
+                for first in range(0, BLOCK // QUAD, 8):  # these share their bytes, which a store would have read again
+                    quads = [I64(quad) for quad in range(first, first + 8)]
+                    for quad, values in [(quad, _values(b, coding.value, codes, quad, half)) for quad in quads]:
+                        emit_raw_store(b, _place(b, out, quad, half), values)
+
+    return lowered(types.void(coding, staged, block, unpacked), emit)
+
+
+@intrinsic
+def add_block(_: Any, coding: Any, rows: Any, staged: Any, steps: Any, block: Any, unpacked: Any, sums: Any) -> Any:
+    """sums[rows][PANEL] += staged inputs @ a `Block`, after `unpack_block`."""
+    whole = staged.dtype == types.int8
+
+    def emit(b: Any, _: Any, rows: Any, staged: Any, steps: Any, block: Any, unpacked: Any, sums: Any) -> None:
+        for height in each_height(b, rows) if coding.value else ():
+            with cgutils.for_range(b, I64(BLOCK // coding.value.group)) as index:
+                group = _Group(b, coding.value, block, index.index, height, staged, sums)
                 if whole:
-                    group.add_integers(sums, at(b, steps, block.index, TILE * STEP_WORDS))
+                    group.add_integers(steps, unpacked)
                 else:
-                    group.add_floats(sums)
-            for registers in sums.rows:
-                for register, scale in zip(registers, halves(b, scales, types.float32), strict=True):
-                    b.store(b.fmul(b.load(register), scale), register)
-            sums.write([at(b, out, half, LANES) for half in HALVES], I64(PANEL))
+                    group.add_floats()
 
-    return emit
+    return lowered(types.void(coding, types.int64, staged, steps, block, unpacked, sums), emit)

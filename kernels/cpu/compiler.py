@@ -24,6 +24,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
+from twostroke.cluster import status
 from twostroke.cluster.files import cache_dir
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu import processor
@@ -64,7 +65,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 def pasted(function: Callable[..., Any]) -> Any:
-    """Like `inline`, but not compiled on its own first, which would double the time that a large helper takes."""
+    """Like `inline`, but not compiled on its own first, which takes a large helper long."""
     return numba.njit(inline="always", **OPTIONS)(function)
 
 
@@ -101,10 +102,10 @@ def cache_folder(module: str) -> Path:
 @functools.cache
 def compile_function(function: Callable[..., Any], *parameters: types.Type) -> Any:
     entry, usual = cache_folder(function.__module__) / function.__name__, numba.config.CACHE_DIR
+    seal = entry.with_suffix(".sha256")
     # Workers that start together would compile the same code, and Numba's index is not safe against that.
-    with FileLock(entry.with_suffix(".lock")):
+    with status.phase("loading kernels" if seal.is_file() else "compiling"), FileLock(entry.with_suffix(".lock")):
         # Numba trusts what it reads, and would run damaged machine code.
-        seal = entry.with_suffix(".sha256")
         if not seal.is_file() or seal.read_bytes() != _checksum(entry):
             shutil.rmtree(entry, ignore_errors=True)
         numba.config.CACHE_DIR = str(entry)

@@ -12,13 +12,21 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from twostroke.kernels.cpu.coded_tiles import Block, coded_loop, takes_int8_inputs
+from twostroke.kernels.cpu.coded_tiles import (
+    UNPACKED_WORDS,
+    Block,
+    add_block,
+    is_coded,
+    offset_word,
+    run_inputs,
+    takes_int8_inputs,
+    unpack_block,
+)
 from twostroke.kernels.cpu.compiler import inline, pasted
 from twostroke.kernels.cpu.native import element_bytes, integer_limit, lowered, pointer_like, present
-from twostroke.kernels.cpu.packing import GATED_RUN, STRIP
 from twostroke.kernels.cpu.processor import HAS_INT16_DOT, PANEL, TILE
 from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
-from twostroke.kernels.cpu.tiles import BLOCK, STEP_WORDS, plain_loop
+from twostroke.kernels.cpu.tiles import AHEAD_BYTES, BLOCK, GATED_RUN, STEP_WORDS, STRIP, plain_loop
 from twostroke.kernels.cpu.vector import (
     WIDTH,
     exp,
@@ -38,8 +46,6 @@ from twostroke.kernels.interface import Matrix, Norm
 from twostroke.kernels.quantized import Coding
 
 BAND_BYTES = 384 * 1024  # of staged rows, which stay in the second-level cache while the weights pass
-AHEAD_BYTES = 4096
-SUMS = TILE * STRIP  # floats at the front of the scratch
 
 
 class Rounding(NamedTuple):
@@ -65,8 +71,7 @@ class GemmArgs(NamedTuple):
     panel_size: int  # elements of the weights
     pace: int  # their bytes for one step of the inner loop
     scales: Any
-    panel_scales: int
-    group: int  # staged int8 inputs that share a sum
+    run: int  # staged int8 inputs that share a sum
     zero: int  # the code of 0, whose product with that sum is taken off
     order: Any
     bias: Any
@@ -106,8 +111,7 @@ def gemm_args(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bo
         panel_size=matrix.data.shape[-2] * matrix.data.shape[-1],
         pace=matrix.data.shape[-1] * matrix.data.element_size(),
         scales=NO_FLOATS if matrix.scales is None else matrix.scales,
-        panel_scales=PANEL if coding else blocks * PANEL,
-        group=coding.group if coding else BLOCK,
+        run=run_inputs(coding) if coding and staged == torch.int8 else BLOCK,
         zero=zero,
         order=NO_INTS if matrix.order is None else matrix.order,
         bias=NO_FLOATS if matrix.bias is None else matrix.bias,
@@ -122,7 +126,8 @@ def gemm_args(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bo
 
 def band_bytes(a: GemmArgs) -> int:
     """The scratch that `lay_out_band` divides."""
-    return 4 * (SUMS + BLOCK + WIDTH) + -(-a.band // TILE) * tile_bytes(a.blocks, a.staged_type.dtype)
+    floats = BLOCK + UNPACKED_WORDS + a.band * STRIP + WIDTH
+    return 4 * floats + -(-a.band // TILE) * tile_bytes(a.blocks, a.staged_type.dtype)
 
 
 def linear_call(x: Tensor, matrix: Matrix, out: Tensor, norm: Norm | None, add: bool, rounding: Rounding) -> Call:
@@ -138,8 +143,9 @@ class Band(NamedTuple):
     rows: int
     tiles: int
     height: int
-    sums: Any  # of one tile by one strip, as [panel][TILE][PANEL]
     spare: Any  # [BLOCK]
+    unpacked: Any  # [UNPACKED_WORDS]
+    sums: Any  # [row][STRIP]
     steps: Any  # [tile][block][TILE][STEP_WORDS], as `multiply` takes them
     staged: Any  # [tile][block][TILE][BLOCK]
 
@@ -151,9 +157,10 @@ def aligned(floats: int) -> int:
 
 @inline
 def lay_out_band(a: Any, rows: int, scratch: Any) -> Band:
-    tiles, steps = (rows + TILE - 1) // TILE, scratch + (SUMS + BLOCK)
+    tiles, sums = (rows + TILE - 1) // TILE, scratch + (BLOCK + UNPACKED_WORDS)
+    steps = sums + rows * STRIP
     staged = pointer_like(steps + aligned(tiles * a.blocks * STEP_WORDS * TILE), a.staged_type)
-    return Band(rows, tiles, (rows + tiles - 1) // tiles, scratch, scratch + SUMS, steps, staged)
+    return Band(rows, tiles, (rows + tiles - 1) // tiles, scratch, scratch + BLOCK, sums, steps, staged)
 
 
 @inline
@@ -192,8 +199,8 @@ def stage_row(a: Any, band: Band, row: int, x: Any, matrix: int) -> None:
                 values = rounded(load(spare, at) * (np.float32(1) / step))
                 store(into, at, values)
                 whole = whole + values
-                if element_bytes(staged) == 1 and not (at + WIDTH) & (a.group - 1):
-                    sums[0] = -a.zero * int(total(whole))
+                if element_bytes(staged) == 1 and not (at + WIDTH) & (a.run - 1):
+                    sums[0] = offset_word(whole * -a.zero)
                     sums, whole = sums + 1, spread(0.0)
     if integer_limit(staged):
         steps[0] += total(zeros)
@@ -204,31 +211,57 @@ def multiply(
     _: Any, coding: Any, rows: Any, staged: Any, steps: Any, panel: Any, scales: Any, blocks: Any, ahead: Any,
     pace: Any, out: Any,
 ) -> Any:  # fmt: skip
-    """out[TILE][PANEL] = staged inputs @ a packed panel, while prefetching from `ahead`, `pace` bytes a step."""
-    emit = coded_loop(coding.value, staged.dtype) if coding.value else plain_loop(staged.dtype, panel.dtype)
+    """out[rows][PANEL] = staged inputs @ a plain panel, while prefetching from `ahead`, `pace` bytes a step."""
     count = types.int64
     signature = types.void(coding, count, staged, steps, panel, scales, count, ahead, count, out)
-    return lowered(signature, lambda b, _, *values: emit(b, *values))
+    emit = plain_loop(staged.dtype, panel.dtype)
+    return lowered(signature, lambda b, _, *values: None if coding.value else emit(b, *values))
 
 
 @pasted
-def multiply_strip(a: Any, band: Band, tile: int, strip: int) -> int:
-    """Fill `band.sums`, and return the tile's height. A stack's strips are numbered through all its matrices."""
-    height, first = min(band.height, band.rows - tile * band.height), tile * a.blocks * TILE
-    staged, steps, size = band.staged + first * BLOCK, band.steps + first * STEP_WORDS, a.panel_size
-    for part in range(STRIP // PANEL):
-        panel, sums = strip * (STRIP // PANEL) + part, band.sums + part * TILE * PANEL
-        weights, scales = a.weights + panel * size, a.scales + panel * a.panel_scales
-        ahead, pace = weights + AHEAD_BYTES // element_bytes(weights), a.pace
-        if band.tiles > 1:  # only the first tile would wait for memory, so each fetches its share of the next panel
-            ahead, pace = weights + (size + size * tile // band.tiles), pace // band.tiles + 1
-        multiply(a.coding, height, staged, steps, weights, scales, a.blocks, ahead, pace, sums)
-    return height
+def multiply_plain(a: Any, band: Band, strip: int) -> None:
+    for tile in range(band.tiles):
+        height, first = min(band.height, band.rows - tile * band.height), tile * a.blocks * TILE
+        staged, steps, size = band.staged + first * BLOCK, band.steps + first * STEP_WORDS, a.panel_size
+        for part in range(STRIP // PANEL):
+            panel, sums = strip * (STRIP // PANEL) + part, band.sums + (tile * band.height * STRIP + part * PANEL)
+            weights, scales = a.weights + panel * size, a.scales + panel * a.blocks * PANEL
+            ahead, pace = weights + AHEAD_BYTES // element_bytes(weights), a.pace
+            if band.tiles > 1:  # only the first would wait for memory, so each fetches its share of the next panel
+                ahead, pace = weights + (size + size * tile // band.tiles), pace // band.tiles + 1
+            multiply(a.coding, height, staged, steps, weights, scales, a.blocks, ahead, pace, sums)
+
+
+@pasted
+def multiply_coded(a: Any, band: Band, strip: int) -> None:
+    for at in range(0, band.rows * STRIP, WIDTH):
+        store(band.sums, at, spread(0.0))
+    codes = a.weights + strip * (STRIP // PANEL) * a.panel_size
+    for column in range(0, STRIP, PANEL):
+        for block in range(a.blocks):
+            unpack_block(a.coding, band.staged, codes, band.unpacked)
+            for tile in range(band.tiles):
+                row, first = tile * band.height, (tile * a.blocks + block) * TILE
+                staged, steps = band.staged + first * BLOCK, band.steps + first * STEP_WORDS
+                height, sums = min(band.height, band.rows - row), band.sums + (row * STRIP + column)
+                add_block(a.coding, height, staged, steps, codes, band.unpacked, sums)
+            codes = codes + a.pace
+    for at in range(0, band.rows * STRIP, WIDTH):
+        store(band.sums, at, load(band.sums, at) * load(a.scales, strip * STRIP + (at & (STRIP - 1))))
+
+
+@pasted
+def multiply_strip(a: Any, band: Band, strip: int) -> None:
+    """Fill `band.sums`. A stack's strips are numbered through all its matrices."""
+    if is_coded(a.coding):
+        multiply_coded(a, band, strip)
+    else:
+        multiply_plain(a, band, strip)
 
 
 @inline
-def strip_sums(a: Any, sums: Any, strip: int, place: int, column: int) -> Any:
-    values = load(sums, column // PANEL * TILE * PANEL + place * PANEL + column % PANEL)
+def strip_sums(a: Any, sums: Any, strip: int, row: int, column: int) -> Any:
+    values = load(sums, row * STRIP + column)
     return values + load(a.bias, strip * STRIP + column) if present(a.bias) else values
 
 
@@ -238,20 +271,14 @@ def put(a: Any, out: Any, column: int, values: Any) -> None:
 
 
 @inline
-def finish_row(a: Any, band: Band, place: int, strip: int, out: Any) -> None:
-    """Write the strip's columns of the row `out`, from the sums at that place of the tile."""
-    left, right = strip_sums(a, band.sums, strip, place, 0), strip_sums(a, band.sums, strip, place, WIDTH)
+def finish_row(a: Any, band: Band, row: int, strip: int, out: Any) -> None:
+    """Write the strip's columns of `out`, from the sums of that row of the band."""
+    left, right = strip_sums(a, band.sums, strip, row, 0), strip_sums(a, band.sums, strip, row, WIDTH)
     if a.gated:
         put(a, out, strip * GATED_RUN, left / (1.0 + exp(0.0 - left)) * right)
     else:
         put(a, out, strip * STRIP, left)
         put(a, out, strip * STRIP + WIDTH, right)
-
-
-@inline
-def finish_tile(a: Any, band: Band, height: int, strip: int, out: Any) -> None:
-    for place in range(height):
-        finish_row(a, band, place, strip, out + place * a.out_stride)
 
 
 def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -262,6 +289,6 @@ def linear(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     if previous < 0 or previous // a.strips != number:  # each thread stages its own copy, which saves a barrier
         for row in range(band.rows):
             stage_row(a, band, row, a.x + (first_row + row) * a.x_stride, 0)
-    for tile in range(band.tiles):
-        height = multiply_strip(a, band, tile, strip)
-        finish_tile(a, band, height, strip, a.out + (first_row + tile * band.height) * a.out_stride)
+    multiply_strip(a, band, strip)
+    for row in range(band.rows):
+        finish_row(a, band, row, strip, a.out + (first_row + row) * a.out_stride)

@@ -11,7 +11,7 @@ from twostroke.kernels.cpu.memory import lazy_zeros
 from twostroke.kernels.cpu.native import pointer_like, prefetch
 from twostroke.kernels.cpu.processor import FAST_BF16_DOT, PANEL, TILE, usable_cores
 from twostroke.kernels.cpu.tape import Call
-from twostroke.kernels.cpu.tiles import BLOCK
+from twostroke.kernels.cpu.tiles import BLOCK, STRIP
 from twostroke.kernels.cpu.vector import WIDTH, load, spread, store
 
 READ_BYTES = 2**30  # well beyond the caches
@@ -43,7 +43,7 @@ class MultiplyArgs(NamedTuple):
 
 def multiply_in_cache(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     panel = arguments[0].panel
-    staged = pointer_like(scratch + TILE * PANEL, panel)
+    staged = pointer_like(scratch + TILE * STRIP, panel)
     for _ in range(REPEATS):
         multiply(arguments[0].coding, TILE, staged, scratch, panel, scratch, BLOCKS, panel, 0, scratch)
 
@@ -64,5 +64,5 @@ def measure() -> tuple[float, float]:
     reads = [Call(read_piece, ReadArgs(source, streams), len(source) // PIECE, 4 * WIDTH) for streams in (1, 2, 4)]
     bandwidth = READ_BYTES / min(_best_seconds(kernels, call) for call in reads)
     panel = torch.zeros(BLOCKS * BLOCK * PANEL, dtype=torch.bfloat16 if FAST_BF16_DOT else torch.float32)
-    gemms = Call(multiply_in_cache, MultiplyArgs(panel), 16 * cores, 4 * TILE * (PANEL + BLOCKS * BLOCK))
+    gemms = Call(multiply_in_cache, MultiplyArgs(panel), 16 * cores, 4 * TILE * (STRIP + BLOCKS * BLOCK))
     return bandwidth, 2 * TILE * len(panel) * REPEATS * gemms.items / _best_seconds(kernels, gemms)

@@ -15,14 +15,15 @@ LINE = 64
 
 
 def lazy_bytes(size: int, huge: bool = False) -> Tensor:
-    return _aligned(_region(size, huge), huge)[:size]
+    """A huge page is paid for whole, so the first bytes, which may be all that are ever used, are in small ones."""
+    return _aligned(_region(size, huge, small=HUGE_PAGE), huge)[:size]
 
 
-def _region(size: int, huge: bool) -> mmap.mmap:
+def _region(size: int, huge: bool, small: int = 0) -> mmap.mmap:
     region = mmap.mmap(-1, size + (HUGE_PAGE if huge else LINE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
+            region.madvise(mmap.MADV_HUGEPAGE, small + mmap.PAGESIZE if small else 0)
     return region
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels.cpu.attention import PAGE_SCORES, soften
-from twostroke.kernels.cpu.compiler import inline
+from twostroke.kernels.cpu.compiler import inline, pasted
 from twostroke.kernels.cpu.kv import narrow, normalise, padded, rotate
-from twostroke.kernels.cpu.native import element_bytes, pointer_like
+from twostroke.kernels.cpu.native import element_bytes, pointer_like, present
 from twostroke.kernels.cpu.processor import PANEL, TILE
-from twostroke.kernels.cpu.tape import Call
+from twostroke.kernels.cpu.tape import NO_FLOATS, Call
 from twostroke.kernels.cpu.tiles import mix_values
 from twostroke.kernels.cpu.vector import WIDTH, fma, load, load_upto, spread, store, store_upto, total
 from twostroke.kernels.interface import MLAHeads, Rows
@@ -47,7 +47,7 @@ class MLAWriteArgs(NamedTuple):
     scales_at: int
 
 
-def _geometry(heads: MLAHeads, cache: Tensor) -> tuple[Tensor, int, int, int, int, int, int]:
+def geometry(heads: MLAHeads, cache: Tensor) -> tuple[Tensor, int, int, int, int, int, int]:
     key_at = padded(heads.rank)
     return cache, cache.stride(1), heads.queries, heads.rank, heads.rotated, key_at, key_at + padded(heads.rotated)
 
@@ -55,9 +55,17 @@ def _geometry(heads: MLAHeads, cache: Tensor) -> tuple[Tensor, int, int, int, in
 def mla_write_call(kv: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor) -> Call:
     values: tuple[Any, ...] = (
         *(kv, kv.stride(0), rotary, rotary.stride(0), rows.positions, rows.slot_mapping),
-        *(heads.rope, heads.norm.weight, float(heads.norm.eps), *_geometry(heads, cache)),
+        *(heads.rope, heads.norm.weight, float(heads.norm.eps), *geometry(heads, cache)),
     )
     return Call(mla_write, MLAWriteArgs(*values), len(rows))
+
+
+def store_entries_call(x: Tensor, slot_mapping: Tensor, cache: Tensor, rotated: int) -> Call:
+    """A write with no norm and no rope."""
+    rank = x.shape[1] - rotated
+    values: tuple[Any, ...] = (x, x.stride(0), NO_FLOATS, 0, slot_mapping, slot_mapping, NO_FLOATS, NO_FLOATS, 0.0)
+    values += cache, cache.stride(1), 0, rank, rotated, padded(rank), padded(rank) + padded(rotated)
+    return Call(mla_write, MLAWriteArgs(*values), len(x))
 
 
 def mla_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
@@ -68,7 +76,7 @@ def mla_write(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     if a.slot_mapping[item] < 0:
         return
     normalise(latent, a.rank, a.norm, a.eps)
-    rotate(latent + a.rank, angles, a.rotated // 2)
+    rotate(latent + a.rank, angles, a.rotated // 2 if present(a.rope) else 0)
     entry = a.cache + a.slot_mapping[item] * a.entry
     latent_scale = narrow(latent, a.rank, a.key_at, entry)
     key_scale = narrow(latent + a.rank, a.rotated, a.scales_at - a.key_at, entry + a.key_at)
@@ -90,6 +98,7 @@ class MLAAttentionArgs(NamedTuple):
     table_stride: int
     scale: float
     first_key: int
+    sinks: Any
     cache: Any
     entry: int
     heads: int
@@ -99,17 +108,28 @@ class MLAAttentionArgs(NamedTuple):
     scales_at: int
 
 
+def attention_args(
+    absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, pages: Tensor, out: Tensor
+) -> MLAAttentionArgs:
+    values: tuple[Any, ...] = (
+        *(absorbed, absorbed.stride(0), rotary, rotary.stride(0), out, out.stride(0), rows.slots, rows.horizons),
+        *(pages, pages.stride(0), float(heads.scale), heads.first_key),
+        NO_FLOATS if heads.sinks is None else heads.sinks,
+        *geometry(heads, cache),
+    )
+    return MLAAttentionArgs(*values)
+
+
+def scratch_floats(a: MLAAttentionArgs, pages: int) -> int:
+    return WIDTH + TILE * a.scales_at + pages * PAGE_SCORES
+
+
 def mla_attention_call(
     absorbed: Tensor, rotary: Tensor, rows: Rows, heads: MLAHeads, cache: Tensor, out: Tensor
 ) -> Call:
     pages = rows.state.pages
-    values: tuple[Any, ...] = (
-        *(absorbed, absorbed.stride(0), rotary, rotary.stride(0), out, out.stride(0), rows.slots, rows.horizons),
-        *(pages, pages.stride(0), float(heads.scale), heads.first_key, *_geometry(heads, cache)),
-    )
-    arguments = MLAAttentionArgs(*values)
-    floats = WIDTH + TILE * arguments.scales_at + pages.shape[1] * PAGE_SCORES
-    return Call(mla_attention, arguments, len(rows) * -(-heads.queries // TILE), 4 * floats)
+    a = attention_args(absorbed, rotary, rows, heads, cache, pages, out)
+    return Call(mla_attention, a, len(rows) * -(-heads.queries // TILE), 4 * scratch_floats(a, pages.shape[1]))
 
 
 @inline
@@ -143,17 +163,17 @@ def score_page(a: Any, staged: Any, height: int, page: Any, scores: Any) -> None
 
 
 @inline
-def scale_weights(a: Any, pages: Any, count: int, weights: Any, height: int) -> None:
+def scale_weights(a: Any, cache: Any, pages: Any, count: int, weights: Any, height: int) -> None:
     for page in range(count):
         for token in range(PAGE_TOKENS):
-            scale = stored_scale(a, a.cache + (pages[page] * PAGE_TOKENS + token) * a.entry, 0)
+            scale = stored_scale(a, cache + (pages[page] * PAGE_TOKENS + token) * a.entry, 0)
             for head in range(height):
                 weights[page * PAGE_SCORES + head * PAGE_TOKENS + token] *= scale
 
 
-def mla_attention(arguments: Any, item: int, previous: int, scratch: Any) -> None:
-    a = arguments[0]
-    row, tile = divmod(item, (a.heads + TILE - 1) // TILE)
+@pasted
+def attend(a: Any, row: int, tile: int, cache: Any, pages: Any, first: int, last: int, scratch: Any) -> None:
+    """A tile of the row's heads, over the entries `first` to `last` of these pages."""
     first_head, height = tile * TILE, min(TILE, a.heads - tile * TILE)
     sums, staged, scores = scratch, scratch + WIDTH, scratch + (WIDTH + TILE * a.scales_at)
     for head in range(height):
@@ -164,18 +184,24 @@ def mla_attention(arguments: Any, item: int, previous: int, scratch: Any) -> Non
         for at in range(0, a.scales_at - a.key_at, WIDTH):
             store(staged, head * a.scales_at + a.key_at + at, load_upto(rotary, at, a.rotated, 0.0) * a.scale)
 
-    pages, count = a.pages + a.slots[row] * a.table_stride, a.horizons[row] // PAGE_TOKENS + 1
-    page_stride = PAGE_TOKENS * a.entry
+    count, page_stride = last // PAGE_TOKENS + 1, PAGE_TOKENS * a.entry
     for page in range(count):
-        score_page(a, staged, height, a.cache + pages[page] * page_stride, scores + page * PAGE_SCORES)
+        score_page(a, staged, height, cache + pages[page] * page_stride, scores + page * PAGE_SCORES)
     for head in range(height):
-        sums[head] = soften(scores + head * PAGE_TOKENS, count, a.first_key, a.horizons[row])
-    if element_bytes(a.cache) == 1:
-        scale_weights(a, pages, count, scores, height)
+        sink = a.sinks[first_head + head] if present(a.sinks) else -np.inf
+        sums[head] = soften(scores + head * PAGE_TOKENS, count, first, last, sink)
+    if element_bytes(cache) == 1:
+        scale_weights(a, cache, pages, count, scores, height)
     for at in range(0, a.key_at, PANEL):
-        mix_values(height, scores, a.cache + at, (page_stride, a.entry, a.key_at), pages, count, staged + at)
+        mix_values(height, scores, cache + at, (page_stride, a.entry, a.key_at), pages, count, staged + at)
 
     for head in range(height):
         out = a.out + (row * a.out_stride + (first_head + head) * a.rank)
         for at in range(0, a.rank, WIDTH):
             store_upto(out, at, a.rank, load(staged, head * a.key_at + at) / max(sums[head], 1.0))
+
+
+def mla_attention(arguments: Any, item: int, previous: int, scratch: Any) -> None:
+    a = arguments[0]
+    row, tile = divmod(item, (a.heads + TILE - 1) // TILE)
+    attend(a, row, tile, a.cache, a.pages + a.slots[row] * a.table_stride, a.first_key, a.horizons[row], scratch)

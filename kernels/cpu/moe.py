@@ -4,6 +4,7 @@ The rows that picked one matrix are gathered into tiles, so its weights are read
 change a row's sums, so routing cannot make a result depend on the batch.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from twostroke.kernels.cpu.gemm import (
     stage_row,
 )
 from twostroke.kernels.cpu.native import pointer_like, present
-from twostroke.kernels.cpu.tape import NO_INTS, Call
+from twostroke.kernels.cpu.tape import NO_FLOATS, NO_INTS, Call
 from twostroke.kernels.cpu.vector import WIDTH, exp, fma, larger, largest, load_upto, spread, store_upto, total
 from twostroke.kernels.interface import Matrix, Routing
 
@@ -44,18 +45,33 @@ class RouteArgs(NamedTuple):
     weights: Any
     weights_stride: int
     picked: int
+    sqrt_softplus: bool
+    expert_scales: Any
+    table: Any
+    repeats: Any
+    tokens: Any
 
 
-def route_call(logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> Call:
+def route_call(logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor, tokens: Tensor | None) -> Call:
     arguments = RouteArgs(
         *(logits, logits.stride(0), logits.shape[1], routing.bias, routing.sigmoid, routing.groups, routing.top_groups),
         *(routing.normalise, float(routing.scale), picks, picks.stride(0), weights, weights.stride(0), picks.shape[1]),
+        sqrt_softplus=routing.sqrt_softplus,
+        expert_scales=NO_FLOATS if routing.expert_scales is None else routing.expert_scales,
+        table=NO_INTS if routing.table is None else routing.table,
+        repeats=NO_FLOATS if routing.repeats is None else routing.repeats,
+        tokens=NO_INTS if tokens is None else tokens,
     )
     return Call(route, arguments, len(logits), 4 * (2 * logits.shape[1] + routing.groups))
 
 
 @inline
 def score_experts(a: Any, logits: Any, scores: Any) -> None:
+    if a.sqrt_softplus:
+        for at in range(a.experts):
+            logit = np.float64(logits[at])
+            scores[at] = math.sqrt(max(logit, 0.0) + math.log1p(math.exp(-abs(logit))))
+        return
     if a.sigmoid:
         for at in range(0, a.experts, WIDTH):
             store_upto(scores, at, a.experts, 1.0 / (1.0 + exp(0.0 - load_upto(logits, at, a.experts, 0.0))))
@@ -106,10 +122,16 @@ def route(arguments: Any, item: int, previous: int, scratch: Any) -> None:
         keep_best_groups(a, ranks, scratch + 2 * a.experts)
     picks, weights, picked = a.picks + item * a.picks_stride, a.weights + item * a.weights_stride, 1e-20
     for place in range(a.picked):
-        picks[place] = take_best(ranks, a.experts)
+        if present(a.table):
+            picks[place] = a.table[a.tokens[item] * a.picked + place]
+            scores[picks[place]] *= a.repeats[a.tokens[item] * a.picked + place]
+        else:
+            picks[place] = take_best(ranks, a.experts)
         picked += scores[picks[place]]
     for place in range(a.picked):
         weights[place] = scores[picks[place]] * (a.scale / picked if a.normalise else a.scale)
+        if present(a.expert_scales):
+            weights[place] *= a.expert_scales[picks[place]]
 
 
 _PICKS = {"picks": Any, "picks_stride": int, "parts": int, "part_stride": int}
@@ -153,10 +175,10 @@ def grouped_linear(arguments: Any, item: int, previous: int, scratch: Any) -> No
         for member in range(band.rows):
             row, part = divmod(members[1 + member], a.parts)
             stage_row(a, band, member, a.x + (row * a.x_stride + part * a.part_stride), matrix)
-    for tile in range(band.tiles):
-        for place in range(multiply_strip(a, band, tile, matrix * a.strips + strip)):
-            row, part = divmod(members[1 + tile * band.height + place], a.parts)
-            finish_row(a, band, place, strip, a.out + (row * a.out_stride + part * a.outputs))
+    multiply_strip(a, band, matrix * a.strips + strip)
+    for member in range(band.rows):
+        row, part = divmod(members[1 + member], a.parts)
+        finish_row(a, band, member, strip, a.out + (row * a.out_stride + part * a.outputs))
 
 
 class MixArgs(NamedTuple):

@@ -77,6 +77,14 @@ def integer_limit(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(builder: Any, into: Any, at: Any, size: Any) -> None:
+        cgutils.raw_memcpy(builder, into, at, size, 1)
+
+    return lowered(types.void(target, source, types.int64), emit)
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     return lowered(types.void(pointer), emit_prefetch)
 

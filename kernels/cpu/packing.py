@@ -12,12 +12,10 @@ from twostroke.kernels.cpu.coded_tiles import QUAD, VALUE_SCALES, Block
 from twostroke.kernels.cpu.compiler import ELEMENTS
 from twostroke.kernels.cpu.memory import WeightStore
 from twostroke.kernels.cpu.processor import HAS_INT8_DOT, PANEL
-from twostroke.kernels.cpu.tiles import BLOCK, inputs_per_lane
+from twostroke.kernels.cpu.tiles import BLOCK, GATED_RUN, STRIP, inputs_per_lane
 from twostroke.kernels.interface import Matrix
 from twostroke.kernels.quantized import QuantizedWeight, Weight, row_scales_of
 
-GATED_RUN = 16  # a gated matrix alternates this many gate columns with as many up columns
-STRIP = 2 * GATED_RUN  # columns in one item of work: one panel, or two
 QUANTIZED_AT_ONCE = 256  # rows, so that the float32 temporaries stay small
 
 

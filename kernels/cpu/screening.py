@@ -22,9 +22,9 @@ from twostroke.kernels.cpu.gemm import (
     multiply_strip,
     stage_row,
 )
-from twostroke.kernels.cpu.packing import QUANTIZED_AT_ONCE, STRIP, quantize
+from twostroke.kernels.cpu.packing import QUANTIZED_AT_ONCE, quantize
 from twostroke.kernels.cpu.tape import Call
-from twostroke.kernels.cpu.tiles import BLOCK
+from twostroke.kernels.cpu.tiles import BLOCK, STRIP
 from twostroke.kernels.cpu.vector import WIDTH, fma, larger, largest, load_upto, spread, total
 from twostroke.kernels.interface import Matrix
 
@@ -83,5 +83,5 @@ def refine(arguments: Any, item: int, previous: int, scratch: Any) -> None:
     for strip in range(a.strips):
         # Put so that a NaN has every strip multiplied exactly.
         if not largest(strip_peak(logits, strip, a.outputs)) + length * a.errors[strip] < reached:
-            multiply_strip(a, band, 0, strip)
+            multiply_strip(a, band, strip)
             finish_row(a, band, 0, strip, logits)

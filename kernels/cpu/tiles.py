@@ -18,10 +18,13 @@ from twostroke.kernels.cpu.processor import HAS_INT16_DOT, LANES, PANEL, TILE
 from twostroke.kernels.cpu.vector import constant, emit_fma, emit_load, emit_raw_load, emit_raw_store, emit_spread
 
 BLOCK = 64  # inputs are staged as [block][TILE][BLOCK], so that a tile's rows are at constant offsets
-STEP_WORDS = 5  # for a row's block of staged integers: their scale, and a sum for each of up to four groups
+GATED_RUN = 16  # a gated matrix alternates this many gate columns with as many up columns
+STRIP = 2 * GATED_RUN  # columns in one item of work: one panel, or two
+STEP_WORDS = 5  # for a row's block of staged integers: their scale, and a sum for each of up to four runs
 FLOATS = ir.VectorType(F32, LANES)
 HALVES = range(2)
 PAGES_AHEAD = 2
+AHEAD_BYTES = 4096  # of weights
 
 
 class Sums:
@@ -163,7 +166,7 @@ def plain_loop(inputs: types.Type, weights: types.Type) -> Callable[..., None]:
             sums = Sums(b, height)
             with cgutils.for_range(b, blocks) as block:
                 emit_block(b, sums, block.index, values)
-            sums.write([at(b, out, half, LANES) for half in HALVES], I64(PANEL))
+            sums.write([at(b, out, half, LANES) for half in HALVES], I64(STRIP))
 
     return emit
 

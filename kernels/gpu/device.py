@@ -115,24 +115,21 @@ class Cuda(Device):
         name = torch.cuda.get_device_name(index)
         self.chip = Chip(name, target.backend, target.arch, limits["multiprocessor_count"], limits["max_shared_mem"])
         self.early = self.chip.launches_early
-        # torch deals streams round-robin from one pool for each priority. The link draws from the ordinary pool, and
+        # torch deals streams round-robin from one pool for each priority. Links draw from the ordinary pool, and
         # must never be dealt the stream that is capturing.
         self._capturing = torch.cuda.Stream(self.place, priority=-1)
         # Graphs run one at a time, so their temporaries share a pool.
         self._pool = torch.cuda.graph_pool_handle()
-        self._anchor = self._capture_first_graph()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._make_workspaces()
 
-    def _capture_first_graph(self) -> Action:
-        """torch refuses a pool whose graphs have all gone, so this one stays.
-
-        cuBLAS also gets its workspaces for the capturing stream here, outside any capture.
-        """
+    def _make_workspaces(self) -> None:
+        """cuBLAS gets those of the capturing stream here, outside any capture."""
         with torch.cuda.stream(self._capturing):
             square = torch.zeros(64, 64, dtype=torch.float16, device=self.place)
             torch.mm(square, square.T)
             torch.addmm(square[0], square, square.T)
         self._capturing.synchronize()
-        return self.capture(partial(torch.zeros, 1, device=self.place))
 
     def run(self, work: Action) -> None:
         work()
@@ -140,6 +137,8 @@ class Cuda(Device):
     def capture(self, calls: Action) -> Action:
         # `torch.cuda.graph` would wait for the device and empty the allocator's cache, in the middle of serving.
         graph = torch.cuda.CUDAGraph()
+        # After torch 2.11, dropping a graph frees the cuBLAS workspace that the others use (pytorch/pytorch#193402).
+        self._graphs.append(graph)
         collecting = gc.isenabled()
         gc.disable()  # collecting another graph during a capture would break it
         try:

@@ -16,3 +16,4 @@ TOP_K, TOP_P, MIN_P = tl.constexpr(k.TOP_K), tl.constexpr(k.TOP_P), tl.constexpr
 
 RUN_SLOT, RUN_ROW, RUN_KNOWN = tl.constexpr(k.RUN_SLOT), tl.constexpr(k.RUN_ROW), tl.constexpr(k.RUN_KNOWN)
 RUN_DRAFTS, RUN_SAMPLE, RUN_FORCED = tl.constexpr(k.RUN_DRAFTS), tl.constexpr(k.RUN_SAMPLE), tl.constexpr(k.RUN_FORCED)
+RUN_COLUMNS = tl.constexpr(k.RUN_COLUMNS)

@@ -15,15 +15,16 @@ from twostroke.kernels.gpu import rowwise
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, gemm, invariant_tile
 from twostroke.kernels.interface import Matrix
+from twostroke.kernels.quantized import Coding
 
 log = logging.getLogger(__name__)
 
 TUNING_ROWS, TUNING_GEMMS = 4, 32
-Size = tuple[int, int, bool]
+Size = tuple[int, int, bool, Coding | None]
 
 
 def size_of(matrix: Matrix) -> Size:
-    return matrix.outputs, matrix.inputs, matrix.gated
+    return matrix.outputs, matrix.inputs, matrix.gated, matrix.coding
 
 
 class GemmDispatch:
@@ -42,11 +43,11 @@ class GemmDispatch:
 
     def _tile(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> Tile | None:
         own = self.own_tile(matrix, len(x))
-        if self._reproducible or matrix.coding:
+        if self._reproducible:
             return own
         tile = self.tuned.get(size_of(matrix), own) if len(x) <= FEW_ROWS else None
         # Logits are float32, and one call to cuBLAS adds either a bias or a residual, before any activation.
-        beyond_cublas = out.dtype != x.dtype or (add and (matrix.gated or matrix.bias is not None))
+        beyond_cublas = matrix.coding or out.dtype != x.dtype or (add and (matrix.gated or matrix.bias is not None))
         return own if tile is None and beyond_cublas else tile
 
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool, tile: Tile | None) -> None:
@@ -66,21 +67,20 @@ class GemmDispatch:
         if matrix.gated:
             rowwise.activate(device, target, out)
 
-    def tune(self, matrices: list[Matrix]) -> None:
+    def tune(self, matrices: list[Matrix], dtype: torch.dtype) -> None:
         """Time every way to multiply a few rows by each size of matrix, and keep the fastest."""
         by_size: dict[Size, list[Matrix]] = defaultdict(list)
         for matrix in matrices:
             by_size[size_of(matrix)].append(matrix)
         for size, alike in by_size.items():
-            seconds = {tile: self._time(alike, tile) for tile in (*FEW_ROW_TILES, None)}
+            ways = FEW_ROW_TILES if alike[0].coding else (*FEW_ROW_TILES, None)
+            seconds = {tile: self._time(alike, tile, dtype) for tile in ways}
             best = self.tuned[size] = min(seconds, key=seconds.__getitem__)
-            rate, cublas = (alike[0].data.nbytes / seconds[tile] / 1e9 for tile in (best, None))
-            log.debug("%d x %d: %s reads %.0f GB/s, cuBLAS %.0f", *size[:2], best or "cuBLAS", rate, cublas)
+            log.debug("%d x %d: %s reads %.0f GB/s", *size[:2], best or "cuBLAS", alike[0].nbytes / seconds[best] / 1e9)
 
-    def _time(self, alike: list[Matrix], tile: Tile | None) -> float:
-        data = alike[0].data
-        x = torch.randn(TUNING_ROWS, alike[0].inputs, dtype=data.dtype, device=data.device)
-        out = data.new_zeros(TUNING_ROWS, alike[0].outputs)
+    def _time(self, alike: list[Matrix], tile: Tile | None, dtype: torch.dtype) -> float:
+        x = torch.randn(TUNING_ROWS, alike[0].inputs, dtype=dtype, device=self._device.place)
+        out = x.new_zeros(TUNING_ROWS, alike[0].outputs)
 
         def repeat() -> None:
             for index in range(TUNING_GEMMS):  # over every layer's matrix, or the weights would come from L2

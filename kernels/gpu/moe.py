@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twostroke.kernels.gpu.activations import softplus
 from twostroke.kernels.gpu.device import Device
-from twostroke.kernels.gpu.gemm import Tile, multiply, part_stride
+from twostroke.kernels.gpu.gemm import Tile, multiply
 from twostroke.kernels.gpu.launching import await_inputs
-from twostroke.kernels.gpu.quantized import coded_tensors
+from twostroke.kernels.gpu.quantized import coded_tensors, gemm_inputs
 from twostroke.kernels.interface import Matrix, Routing
 
 ROUTED = 256  # scores that one warp ranks
@@ -41,9 +42,10 @@ def within_best_groups(ranks, expert, EXPERTS: tl.constexpr, GROUPS: tl.constexp
     return ahead < TOP_GROUPS
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tokens"])
 def route_kernel(
     logits, logits_stride, bias, picks, picks_stride, weights, weights_stride, scale, rows,
+    expert_scales, table, repeats, tokens, SQRT_SOFTPLUS: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLACES: tl.constexpr,
     EARLY: tl.constexpr,
@@ -54,7 +56,9 @@ def route_kernel(
     expert, place = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PLACES)[None, :]
     exists = expert < EXPERTS
     values = tl.load(logits + row * logits_stride + expert, (row < rows) & exists, other=float("-inf"))
-    if SIGMOID:
+    if SQRT_SOFTPLUS:
+        scores = tl.sqrt(softplus(values))
+    elif SIGMOID:
         scores = 1.0 / (1.0 + tl.exp(-values))
     else:
         scores = tl.exp(values - tl.max(values, 1)[:, None])
@@ -68,12 +72,19 @@ def route_kernel(
     picked = tl.full((ROWS, PLACES), 0, tl.int32)
     shares = tl.full((ROWS, PLACES), 0.0, tl.float32)
     for index in range(PICKS):
-        first = best_of(ranks, expert, EXPERTS)[1]
+        if table is None:
+            first = best_of(ranks, expert, EXPERTS)[1]
+        else:
+            listed = tl.load(tokens + row, row < rows, other=0).to(tl.int64) * PICKS + index
+            first = tl.load(table + listed)
+            scores = tl.where(expert == first, scores * tl.load(repeats + listed), scores)
         picked = tl.where(place == index, first, picked)
         shares = tl.where(place == index, tl.sum(tl.where(expert == first, scores, 0.0), 1)[:, None], shares)
         ranks = tl.where(expert == first, float("-inf"), ranks)
     if NORMALISE:
         shares /= tl.sum(shares, 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + picked)
     inside = (row < rows) & (place < PICKS)
     tl.store(picks + row * picks_stride + place, picked, inside)
     tl.store(weights + row * weights_stride + place, shares * scale, inside)
@@ -99,17 +110,21 @@ def list_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def grouped_gemm_kernel(
-    x, x_stride, x_part_stride, weight, weight_stride, row_scales, scales, zeros, order,
+    x, x_scales, x_stride, x_part_stride, weight, weight_stride, row_scales, scales, zeros, order,
     members, counts, out, out_stride, rows,
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, COUNTS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, STORED: tl.constexpr, EARLY: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, STORED: tl.constexpr, FP8: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """The first axis of the grid runs over every expert's tiles in turn; what is left of it does nothing."""
+    """The grid runs over every expert's tiles of rows in turn; what is left of it does nothing.
+
+    A tile's blocks of columns are neighbours, so its inputs come from memory once, and then from L2.
+    """
     if EARLY:
         await_inputs()
-    tile, index = tl.program_id(0), tl.arange(0, COUNTS)
+    BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    tile, index = tl.program_id(0) // BLOCKS, tl.arange(0, COUNTS)
     tiles = (tl.load(counts + index, index < EXPERTS, other=0) + ROWS - 1) // ROWS
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32), 0)
@@ -119,22 +134,26 @@ def grouped_gemm_kernel(
     live = place < tl.load(counts + expert)
     pick = tl.load(members + expert * rows + place, live, other=0).to(tl.int64)
     row, part = pick // PICKS, pick % PICKS
-    x_rows, out_rows = x + row * x_stride + part * x_part_stride, out + row * out_stride + part * OUTPUTS
-    matrix, first_column = weight + expert.to(tl.int64) * weight_stride, tl.program_id(1) * COLUMNS
+    x_first, out_rows = row * x_stride + part * x_part_stride, out + row * out_stride + part * OUTPUTS
+    matrix, first_column = weight + expert.to(tl.int64) * weight_stride, tl.program_id(0) % BLOCKS * COLUMNS
     multiply(
-        x_rows, live, matrix, row_scales, scales, zeros, order, expert.to(tl.int64), None, out_rows, first_column,
-        OUTPUTS, INPUTS, GATED, False, ROWS, COLUMNS, DEPTH, FORMAT, GROUP, STORED,
+        x, x_scales, x_first, live, matrix, row_scales, scales, zeros, order, expert.to(tl.int64), None, out_rows,
+        first_column, OUTPUTS, INPUTS, GATED, False, COLUMNS, DEPTH, FORMAT, GROUP, STORED, FP8,
     )  # fmt: skip
 
 
-def route(device: Device, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor) -> None:
+def route(
+    device: Device, logits: Tensor, routing: Routing, picks: Tensor, weights: Tensor, tokens: Tensor | None
+) -> None:
     (rows, experts), count = logits.shape, picks.shape[1]
     columns = triton.next_power_of_2(experts)
     block = max(ROUTED // columns, 1)
     device.launch(
         route_kernel, (triton.cdiv(rows, block),),
         logits, logits.stride(0), routing.bias, picks, picks.stride(0), weights, weights.stride(0),
-        float(routing.scale), rows, EXPERTS=experts, PICKS=count, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
+        float(routing.scale), rows, routing.expert_scales, routing.table, routing.repeats, tokens,
+        SQRT_SOFTPLUS=routing.sqrt_softplus, EXPERTS=experts, PICKS=count,
+        GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
         SIGMOID=routing.sigmoid, NORMALISE=routing.normalise,
         ROWS=block, COLUMNS=columns, PLACES=triton.next_power_of_2(count), num_warps=1,
     )  # fmt: skip
@@ -145,11 +164,12 @@ def grouped_gemm(device: Device, x: Tensor, stack: Matrix, picks: Tensor, out: T
     members = device.scratch("expert members", experts * rows, torch.int32)
     counts = device.scratch("expert counts", experts, torch.int32)
     device.launch(list_kernel, (experts,), picks, picks.stride(0), members, counts, rows, PICKS=count, SCANNED=SCANNED)
-    constants = tile.constants(device.chip, stack)
+    inputs = gemm_inputs(device, x, stack)
+    constants = tile.constants(device.chip, stack, fp8_inputs=inputs[1] is not None)
     most_tiles = min(experts, rows * count) + rows * count // tile.rows
     device.launch(
-        grouped_gemm_kernel, (most_tiles, triton.cdiv(stack.outputs, constants["COLUMNS"])),
-        x, x.stride(0), part_stride(x, stack), stack.data, stack.data.stride(0), *coded_tensors(stack),
+        grouped_gemm_kernel, (most_tiles * triton.cdiv(stack.outputs, constants["COLUMNS"]),),
+        *inputs, stack.data, stack.data.stride(0), *coded_tensors(stack),
         members, counts, out, out.stride(0), rows,
         EXPERTS=experts, PICKS=count, COUNTS=triton.next_power_of_2(experts), **constants,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 # Triton gives annotations a meaning of its own, so kernels have none but constexpr.
 # mypy: allow-untyped-defs
-"""Rotary positions, fused with the write to the KV cache.
+"""Rotary positions, alone or fused with the write to the KV cache.
 
 A page is [2 * kv heads, PAGE_TOKENS, size], keys before values; under MLA, [PAGE_TOKENS, rank + rotated].
 """
@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twostroke.kernels.gpu import fp8
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.launching import await_inputs
 from twostroke.kernels.gpu.layout import PAGE_TOKENS
 from twostroke.kernels.gpu.rowwise import BLOCK
-from twostroke.kernels.interface import Heads, MLAHeads, Norm, Rows
+from twostroke.kernels.interface import Heads, MLAHeads, Norm, Rotary, Rows
 
 
 @triton.jit
@@ -72,9 +73,9 @@ def rope_kernel(
     if KV > 0:
         is_cached = head >= QUERIES
         target = cache + ((entry // PAGE_TOKENS * (2 * KV) + head - QUERIES) * PAGE_TOKENS + entry % PAGE_TOKENS) * SIZE
-        tl.store(target + pair, first, in_pairs & is_cached)
-        tl.store(target + HALF + pair, second, in_pairs & is_cached)
-        tl.store(target + tail, rest, in_tail & is_cached)
+        fp8.store(target + pair, first, in_pairs & is_cached)
+        fp8.store(target + HALF + pair, second, in_pairs & is_cached)
+        fp8.store(target + tail, rest, in_tail & is_cached)
 
 
 @triton.jit(do_not_specialize=["positions", "slot_mapping", "rows"])
@@ -94,14 +95,55 @@ def mla_write_kernel(
 
     latent = tl.load(source + column, in_rank, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(latent * latent, 1) / RANK + eps)[:, None]
-    tl.store(target + column, latent * scale * tl.load(gain + column, column < RANK), in_rank)
+    fp8.store(target + column, latent * scale * tl.load(gain + column, column < RANK), in_rank)
 
     first = tl.load(source + RANK + pair, in_pairs).to(tl.float32)
     second = tl.load(source + RANK + HALF + pair, in_pairs).to(tl.float32)
     cos = tl.load(angles + position * angles_stride + pair, in_pairs)
     sin = tl.load(angles + position * angles_stride + HALF + pair, in_pairs)
-    tl.store(target + RANK + pair, first * cos - second * sin, in_pairs)
-    tl.store(target + RANK + HALF + pair, second * cos + first * sin, in_pairs)
+    fp8.store(target + RANK + pair, first * cos - second * sin, in_pairs)
+    fp8.store(target + RANK + HALF + pair, second * cos + first * sin, in_pairs)
+
+
+@triton.jit(do_not_specialize=["x", "positions", "items", "back"])
+def rotate_kernel(
+    x, stride, positions, items, gain, eps, bias, angles, back, sign,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, FIRST: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ITEMS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """An item is one head of one row. Each of its values is read twice: for itself, and as its pair's other."""
+    if EARLY:
+        await_inputs()
+    item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place = column - FIRST
+    turns, inside = (place >= 0) & (place < 2 * HALF), (item < items) & (column < SIZE)
+    if INTERLEAVED:
+        pair, is_second = place // 2, place % 2 == 1
+        other = column + tl.where(is_second, -1, 1)
+    else:
+        pair, is_second = tl.where(place < HALF, place, place - HALF), place >= HALF
+        other = column + tl.where(is_second, -HALF, HALF)
+    head = x + item // HEADS * stride + item % HEADS * SIZE
+    values = tl.load(head + column, inside, other=0.0).to(tl.float32)
+    others = tl.load(head + other, inside & turns, other=0.0).to(tl.float32)
+    if bias is not None:
+        mean = tl.sum(values, 1)[:, None] / SIZE
+        values, others = tl.where(inside, values - mean, 0.0), others - mean
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
+        values *= scale * tl.load(gain + column, column < SIZE, other=0.0)
+        others *= scale * tl.load(gain + other, turns, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + column, column < SIZE, other=0.0)
+        others += tl.load(bias + other, turns, other=0.0)
+    if angles is not None:
+        position = tl.maximum(tl.load(positions + item // HEADS, item < items, other=0) - back, 0).to(tl.int64)
+        cos = tl.load(angles + position * (2 * HALF) + pair, inside & turns, other=1.0)
+        sin = tl.load(angles + position * (2 * HALF) + HALF + pair, inside & turns, other=0.0)
+        values = values * cos + others * sin * tl.where(is_second, sign, -sign)
+    tl.debug_barrier()  # the values change in place
+    tl.store(head + column, values, inside)
 
 
 def _gain(norm: Norm | None) -> tuple[Tensor | None, float]:
@@ -129,4 +171,15 @@ def mla_write(device: Device, kv: Tensor, rotary: Tensor, rows: Rows, heads: MLA
         kv, kv.stride(0), rows.positions, rows.slot_mapping, heads.rope, heads.rope.stride(0), *_gain(heads.norm),
         cache, len(rows), RANK=heads.rank, HALF=heads.rotated // 2, ROWS=block, COLUMNS=columns,
         PAIRS=triton.next_power_of_2(heads.rotated // 2),
+    )  # fmt: skip
+
+
+def rotate(device: Device, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+    heads, columns = x.shape[1] // rotary.size, triton.next_power_of_2(rotary.size)
+    items, block = len(x) * heads, max(BLOCK // 2 // columns, 1)
+    device.launch(
+        rotate_kernel, (triton.cdiv(items, block),), x, x.stride(0), positions, items, *_gain(rotary.norm), rotary.bias,
+        rotary.rope, rotary.back, -1.0 if rotary.inverse else 1.0, HEADS=heads, SIZE=rotary.size, FIRST=rotary.first,
+        HALF=0 if rotary.rope is None else rotary.rope.shape[1] // 2, INTERLEAVED=rotary.interleaved,
+        ITEMS=block, COLUMNS=columns,
     )  # fmt: skip

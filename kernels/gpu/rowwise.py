@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twostroke.kernels.gpu import fp8
 from twostroke.kernels.gpu.device import Device
 from twostroke.kernels.gpu.launching import await_inputs
 from twostroke.kernels.interface import Norm
@@ -27,7 +28,7 @@ def copy_kernel(
     if SCATTER:
         inside = inside & (indexed >= 0)
     values = tl.load(source + (row if SCATTER else indexed) * source_stride + column, inside)
-    tl.store(target + (indexed if SCATTER else row) * target_stride + column, values, inside)
+    fp8.store(target + (indexed if SCATTER else row) * target_stride + column, values, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

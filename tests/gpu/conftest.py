@@ -1,5 +1,6 @@
 """These tests run on Triton's interpreter or, with TRITON_INTERPRET=0, on a GPU."""
 
+import gc
 import os
 
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -8,11 +9,34 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.pairs import ON_GPU, Pair, make_kernels
+from tests.gpu.bfloat16 import teach_interpreter
+from tests.gpu.pairs import EMULATED, ON_GPU, Pair, make_kernels
 from tests.support.tiny import write_head, write_model
 
-# The interpreter's bfloat16 arithmetic is wrong, so there float16 stands for it.
-PRECISIONS = ["float32", "bfloat16" if ON_GPU else "float16"]
+PRECISIONS = ["bfloat16"] if EMULATED else ["float32", "bfloat16" if ON_GPU else "float16"]
+# On a GPU, time may run out: what says most about the whole comes first, and what needs no GPU last.
+FIRST = ("test_engine", "test_cluster", "test_link", "test_attention", "test_rows", "test_tokens", "test_quantized")
+LAST = ("test_bench", "test_steps")
+
+
+def pytest_configure():
+    if EMULATED:
+        teach_interpreter()
+
+
+def pytest_collection_modifyitems(items):
+    if ON_GPU:
+        ranks = {name: rank for rank, name in enumerate([*FIRST, None, *LAST])}
+        items.sort(key=lambda item: ranks.get(item.path.stem, ranks[None]))
+
+
+@pytest.fixture(autouse=True)
+def memory_released():
+    """Several tests share the GPU."""
+    yield
+    if ON_GPU and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +52,7 @@ def pair(request):
 @pytest.fixture
 def one_pair():
     """For cases where the precision changes nothing of interest."""
-    return Pair(make_kernels(torch.bfloat16 if ON_GPU else torch.float32))
+    return Pair(make_kernels(torch.bfloat16 if ON_GPU or EMULATED else torch.float32))
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ CHIPS = {
     "sm_80": Chip("A100", "cuda", 80, 108, 166_912),
     "sm_89": Chip("L40S", "cuda", 89, 142, 101_376),
     "sm_90": Chip("H100", "cuda", 90, 132, 232_448),
+    "sm_100": Chip("B200", "cuda", 100, 148, 232_448),
+    "gfx950": Chip("MI355X", "hip", "gfx950", 256, 163_840),
     "gfx942": Chip("MI300X", "hip", "gfx942", 304, 65_536),
 }
 aten = torch.ops.aten
@@ -175,8 +177,8 @@ class DryKernels(GpuKernels):
 
     def replay(self, key, calls):
         if self.gpu.trace is not None:
-            calls()
+            self.work_lists.share(calls)
             return
-        self.gpu.wanted = calls
+        self.gpu.wanted = lambda: self.work_lists.share(calls)
         super().replay(key, calls)
         self.gpu.wanted = None

@@ -3,22 +3,36 @@
 import dataclasses
 import os
 
+import pytest
 import torch
 
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.kernels import interface as k
 from twostroke.kernels.gpu import GpuKernels
 from twostroke.kernels.gpu.device import Cuda, Interpreter
+from twostroke.kernels.gpu.fp8 import has_fp8
 from twostroke.kernels.interface import Rows, Slots
 from twostroke.kernels.reference import ReferenceKernels
 
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
+# On the interpreter float16 stands for bfloat16, but in the run that `test_bfloat16.py` starts.
+EMULATED = not ON_GPU and "TEST_BFLOAT16" in os.environ
+HALF = torch.bfloat16 if ON_GPU or EMULATED else torch.float16
+SLOW_WITHOUT_GPU = pytest.mark.gpu if ON_GPU else pytest.mark.long
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNTOUCHED = 7.0
 
 
-def make_kernels(dtype, reproducible=False):
-    return GpuKernels(Cuda() if ON_GPU else Interpreter(), dtype, reproducible)
+def make_kernels(dtype, reproducible=False, fp8_kv=False):
+    return GpuKernels(Cuda() if ON_GPU else Interpreter(), dtype, reproducible, fp8_kv)
+
+
+def with_fp8_units(kernels):
+    if not ON_GPU:
+        kernels.gpu.chip = dataclasses.replace(kernels.gpu.chip, arch=89)
+    if not has_fp8(kernels.gpu.chip):
+        pytest.skip("this GPU has no FP8 units")
+    return kernels
 
 
 def assert_rows_close(actual, expected, dtype):
@@ -33,13 +47,17 @@ def ints(values):
 
 
 class Pair:
-    def __init__(self, kernels):
-        self.gpu, self.reference = kernels, ReferenceKernels()
+    def __init__(self, kernels, reference=None):
+        self.gpu, self.reference = kernels, reference or ReferenceKernels()
+        self.fp8_kv = kernels.kv_layout.endswith("fp8")
         self.dtype, self.device = kernels.dtype, kernels.device
 
     def random(self, *shape, scale=1.0):
         """float32 values that the precision under test holds exactly."""
         return (torch.randn(shape) * scale).to(self.dtype).float()
+
+    def random_kv(self, *shape):
+        return torch.randn(shape).to(torch.float8_e4m3fn).float() if self.fp8_kv else self.random(*shape)
 
     def move(self, value):
         """A copy on the device, of a tensor or of a dataclass that holds some."""
@@ -72,6 +90,8 @@ class Pair:
     def cache_from(self, cache):
         """The reference's KV in the layout of the gpu kernels."""
         cache = cache if cache.dim() == 3 else cache.permute(0, 1, 3, 2, 4).flatten(1, 2)
+        if self.fp8_kv:
+            return cache.to(torch.float8_e4m3fn).view(torch.uint8).to(self.device).contiguous()
         return cache.to(self.device, self.dtype, copy=True).contiguous()
 
 

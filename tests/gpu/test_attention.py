@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.pairs import ON_GPU, Pair, assert_rows_close, ints, make_kernels, ragged, rope_table
-from twostroke.kernels.gpu import attention
+from twostroke.kernels.gpu import attention, work_list
 from twostroke.kernels.interface import Heads, MLAHeads, Norm
 
 
@@ -34,7 +34,7 @@ def test_rope_write(pair, queries, kv, size, rotated, norms):
 def attention_case(pair, heads, runs, **padding):
     rows, pages = ragged(runs, **padding)
     qkv = pair.random(len(rows), (heads.queries + 2 * heads.kv) * heads.size)
-    cache = pair.random(pages, 2, 16, heads.kv, heads.size)
+    cache = pair.random_kv(pages, 2, 16, heads.kv, heads.size)
     expected, real = torch.empty(len(rows), heads.queries * heads.size), int(rows.starts[-1])
     pair.reference.attention(qkv, rows, heads, cache, expected)
     expected[real:] = 0
@@ -51,6 +51,7 @@ CASES = {
     "long drafts": (make_heads(7, 1, 16), [(120, 9), (3, 1)], {"padding_rows": 6}),
     "prompts beside decoding": (make_heads(3, 1, 40), [(70, 1), (0, 90), (33, 45)], {"padding_rows": 3}),
     "window": (make_heads(2, 1, 16, window=37), [(0, 50), (300, 2), (100, 70)], {}),
+    "edges": (make_heads(2, 1, 16, window=150), [(62, 2), (212, 3), (63, 1)], {}),  # of blocks that need no mask
     "first key masked": (make_heads(2, 2, 8, first_key=1), [(0, 1), (0, 4)], {}),
     "first key masked, split": (make_heads(1, 1, 16, first_key=1), [(0, 2)], {}),
     "block that sees ahead": (make_heads(2, 1, 16), [(60, 3), (5, 3)], {"ahead": 4}),
@@ -62,16 +63,6 @@ CASES = {
 def test_attention(pair, name):
     heads, runs, padding = CASES[name]
     attention_case(pair, heads, runs, **padding)
-
-
-def test_a_kernel_that_drops_the_last_page_is_caught(pair, monkeypatch):
-    def without_last_page(qkv, rows, *rest):
-        whole(qkv, replace(rows, horizons=rows.horizons // 16 * 16 - 1), *rest)
-
-    whole = pair.gpu.attention
-    monkeypatch.setattr(pair.gpu, "attention", without_last_page)
-    with pytest.raises(AssertionError, match="not close"):
-        attention_case(pair, make_heads(4, 1, 16), [(1500, 1)])
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -95,9 +86,10 @@ def test_the_bfloat16_tolerance_lies_between_rounding_and_a_dropped_page(size, l
         assert_rows_close(attend(2000, to_bfloat16), expected, torch.bfloat16)
 
 
-def test_a_prompt_chunk_with_its_keys_split(one_pair):
-    one_pair.gpu.gpu.chip = replace(one_pair.gpu.gpu.chip, processors=8)
-    attention_case(one_pair, make_heads(2, 1, 16), [(400, 40)])
+@pytest.mark.parametrize(("processors", "runs"), [(8, [(400, 40)]), (20, [(2150, 1)]), (4, [(300, 20), (500, 2)])])
+def test_many_splits(one_pair, processors, runs):
+    one_pair.gpu.gpu.chip = replace(one_pair.gpu.gpu.chip, processors=processors)
+    attention_case(one_pair, make_heads(*((2, 1) if len(runs) == 1 else (4, 2)), 16), runs)
 
 
 def test_more_than_1024_new_tokens_in_one_request(one_pair):
@@ -106,7 +98,7 @@ def test_more_than_1024_new_tokens_in_one_request(one_pair):
 
 def test_more_requests_than_one_search_covers(one_pair, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(attention, "SEARCHED", 4)
+        monkeypatch.setattr(work_list, "LISTED", 4)
     attention_case(one_pair, make_heads(2, 1, 16), [(i % 40, 1 + i % 3) for i in range(600 if ON_GPU else 10)])
 
 
@@ -118,10 +110,13 @@ def test_attention_at_a_real_size(one_pair, size, runs):
     attention_case(one_pair, make_heads(32, 8, size), runs)
 
 
-def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(pair, even_gemms):
-    pair = Pair(make_kernels(pair.dtype, reproducible=True))
+def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(one_pair, even_gemms, monkeypatch):
+    if not ON_GPU:  # so that splits come round again, and the batch takes two launches
+        for name, value in {"SEGMENT": 128, "SPLITS": 2, "SUMS": 2 * 16 * 2 * 30}.items():
+            monkeypatch.setattr(attention, f"REPRODUCIBLE_{name}", value)
+    pair = Pair(make_kernels(one_pair.dtype, reproducible=True))
     heads = make_heads(32, 8, 128) if ON_GPU else make_heads(2, 1, 16)
-    rows, pages = ragged([(290, 45), (7, 2)])
+    rows, pages = ragged([(2030 if ON_GPU else 240, 45), (7, 2)])
     width = heads.queries * heads.size
     qkv, cache = pair.framed(pair.random(47, width)), pair.cache_from(pair.random(pages, 2, 16, heads.kv, heads.size))
     together = pair.poisoned(47, width)
@@ -132,6 +127,7 @@ def test_reproducible_attention_gives_a_row_the_same_bits_in_any_chunk(pair, eve
         alone, apart = replace(rows, starts=ints([0, count]), longest=count, **picked), pair.poisoned(count, width)
         pair.gpu.attention(qkv[part], pair.move(alone), pair.move(heads), cache, apart)
         assert torch.equal(apart, together[part])
+    attention_case(pair, replace(heads, window=0 if ON_GPU else 150), [(420, 33), (7, 2)])
 
 
 MLA = [(3, 24, 8, [(0, 1), (150, 3), (9, 50)]), (5, 32, 16, [(1100, 1)])]
@@ -144,14 +140,14 @@ def test_mla_write_and_attention(pair, queries, rank, rotated, runs):
     heads = MLAHeads(queries, rank, rotated, rank**-0.5, rope_table(1200, rotated), norm, first_key=1)
     rows, pages = ragged(runs)
     kv, rotary = pair.random(len(rows), rank + rotated), pair.random(len(rows), queries * rotated)
-    cache, absorbed = pair.random(pages, 16, rank + rotated), pair.random(len(rows), queries * rank)
+    cache, absorbed = pair.random_kv(pages, 16, rank + rotated), pair.random(len(rows), queries * rank)
     actual_rotary, actual_cache, actual = pair.framed(rotary), pair.cache_from(cache), pair.poisoned(*absorbed.shape)
     moved, expected = (pair.move(rows), pair.move(heads), actual_cache), torch.empty_like(absorbed)
 
     pair.gpu.mla_write(pair.framed(kv), actual_rotary, *moved)
     pair.reference.mla_write(kv, rotary, rows, heads, cache)
     pair.check(actual_rotary, rotary)
-    pair.check(actual_cache, cache)
+    pair.check(actual_cache, pair.cache_from(cache).float().cpu())
     pair.gpu.mla_attention(pair.framed(absorbed), actual_rotary, *moved, actual)
     pair.reference.mla_attention(absorbed, rotary, rows, heads, cache, expected)
     pair.check_attention(actual, expected)

@@ -3,7 +3,7 @@
 import torch
 
 from tests.gpu.pairs import make_kernels
-from twostroke.kernels.gpu.graphs import PART_RUNS, WHOLE_RUNS, Graphs
+from twostroke.kernels.gpu.graphs import RUNS_BEFORE_CAPTURE, Graphs
 
 
 class Tally:
@@ -25,21 +25,28 @@ class Tally:
 
 def test_effects_happen_once_before_at_and_after_a_capture():
     tally, graphs_after = Tally(), []
-    for run in range(1, WHOLE_RUNS + 3):
+    for run in range(1, RUNS_BEFORE_CAPTURE + 4):
         tally.graphs.replay("whole", tally.whole)
         assert int(tally.done) == 2 * run
         graphs_after.append(len(tally.graphs))
-    assert graphs_after == [0] * (PART_RUNS - 1) + [2] * (WHOLE_RUNS - PART_RUNS) + [3] * 3
-    assert tally.issued == 2 * (PART_RUNS + 2)  # the first runs, then once for each of the two captures that hold it
+    assert graphs_after == [0] * (RUNS_BEFORE_CAPTURE - 1) + [2] * 4
+    assert tally.issued == 2 * (RUNS_BEFORE_CAPTURE + 1)
 
 
-def test_the_least_recently_used_graph_goes():
+def test_capturing_stops_at_the_cap_and_no_graph_is_dropped():
     tally = Tally(most=3)
     tally.graphs.eager = True
-    for key in range(20):
-        tally.graphs.replay("common", tally.part)
+    for key in range(5):
         tally.graphs.replay(key, tally.part)
-    assert (len(tally.graphs), int(tally.done), tally.issued) == (3, 40, 2 * 21)
+    tally.graphs.eager = False
+    for key in range(5, 20):
+        for _ in range(RUNS_BEFORE_CAPTURE):
+            tally.graphs.replay(key, tally.part)
+    assert (len(tally.graphs), int(tally.done)) == (5 + 3, 5 + 15 * RUNS_BEFORE_CAPTURE)
+    issued = tally.issued
+    for key in range(8):
+        tally.graphs.replay(key, tally.part)
+    assert tally.issued == issued
 
 
 def test_padding_wastes_little_and_leaves_few_sizes():

@@ -1,64 +1,87 @@
-"""Pages from one pool to another over a link's process group: NCCL where there are two GPUs, else Gloo."""
+"""Pages from one process's pool to another's, by each kind of link that the machine allows."""
 
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
+import json
+import logging
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
+from tests.cluster.links import collect
 from tests.gpu.pairs import ON_GPU, make_kernels
-from twostroke.cluster.kv_transfer import process_group as link_group
-from twostroke.cluster.kv_transfer.process_group import (
-    RECEIVER,
-    SENDER,
-    GlooGroup,
-    MirroredStore,
-    NcclGroup,
-    form_group,
+from tests.support.clusters import wait_for
+from twostroke.cluster.kv_transfer import process_group
+from twostroke.cluster.kv_transfer.connector import Broken, Sent
+from twostroke.cluster.kv_transfer.link import LinkConnector
+from twostroke.cluster.messages import KVChunk
+from twostroke.cluster.network import Network
+from twostroke.cluster.settings import Settings
+
+HEADS, SIZE = (64, 128) if ON_GPU else (2, 16)
+PAGES = 200 if ON_GPU else 3  # on a GPU, more than the window of CUDA IPC holds
+PAGE_BYTES = 2 * HEADS * 16 * SIZE * 2
+
+
+def open_end(device, timeout=30):
+    settings = Settings(transfer_timeout=timeout)
+    process_group.confine_nccl("127.0.0.1")
+    return LinkConnector(settings, Network(settings), device, lambda _: PAGES * PAGE_BYTES, 2**30, lambda: None)
+
+
+def checksum(payload):
+    return zlib.crc32(payload.cpu().numpy())
+
+
+def receive(device, host):
+    """The other process: it prints its address, then the checksum of each payload."""
+    if host:
+        process_group.socket.gethostname = lambda: host
+    end = open_end(torch.device(device))
+    print(json.dumps(end.addresses), flush=True)
+    while True:
+        for event in collect(end):
+            print(checksum(event.payload), flush=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "host", "kind"),
+    [("cuda:0", "", "CUDA IPC"), ("cuda:0", "far", "Gloo"), ("cuda:1", "", "CUDA IPC|NCCL"), ("cuda:1", "far", "NCCL")]
+    if ON_GPU
+    else [("cpu", "", "")],
 )
-
-PATIENCE = 120  # seconds
-
-
-def form_both(pool, devices):
-    stores = [MirroredStore(lambda *entry, peer=1 - rank: stores[peer].learn(*entry), PATIENCE) for rank in range(2)]
-    loopback = dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
-    groups = pool.map(
-        lambda rank: form_group(stores[rank], rank, loopback, devices[rank], PATIENCE), [SENDER, RECEIVER]
-    )
-    return stores, *groups
-
-
-@pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=pytest.mark.gpu)])
-def test_pages_cross_while_the_main_thread_captures_graphs(gpus):
-    if gpus > 1 and not (ON_GPU and torch.cuda.device_count() > 1):
+def test_pages_cross_beside_captures_until_the_receiver_is_killed(caplog, device, host, kind):
+    if device == "cuda:1" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
+    caplog.set_level(logging.INFO)
     kernels = make_kernels(torch.float16)
-    cache, steps = kernels.cache(6, 2, 64), kernels.zeros(1, dtype=torch.int32)
-    with ThreadPoolExecutor(2) as pool:
-        _stores, sender, receiver = form_both(
-            pool, [kernels.device, torch.device("cuda:1") if gpus > 1 else kernels.device]
-        )
-        assert isinstance(sender, NcclGroup if gpus > 1 else GlooGroup)
-        if ON_GPU:
-            torch.cuda._sleep(10**8)  # the link must wait for the packing, which is still queued
-        cache[:3].normal_()
-        payload = kernels.pack_pages([cache], [2, 0]).flatten()
-        ready = torch.cuda.current_stream().record_event() if ON_GPU else None
-        sent, received = pool.submit(sender.send, payload, ready), pool.submit(receiver.receive, len(payload))
-        kernels.graphs.eager = True
-        for key in range(200):
-            kernels.replay(key, lambda: kernels.call(lambda: steps.add_(1)))
-        sent.result()
-        kernels.unpack_pages(received.result().to(kernels.device).view(2, -1), [cache], [4, 5])
-        list(pool.map(lambda group: group.close(), [sender, receiver]))
-    assert cache[4:].any() and torch.equal(cache[4:], cache[[2, 0]])
-    assert int(steps) == 200
-
-
-@pytest.mark.parametrize(("own", "other", "backend"), [("a", "b", "nccl"), ("a", "a", "gloo"), ("a", "", "gloo")])
-def test_only_two_different_gpus_use_nccl(own, other, backend):
-    stand_ins = {"gpu_identity": str, "NcclGroup": lambda *_: "nccl", "GlooGroup": lambda *_: "gloo"}
-    with mock.patch.multiple(link_group, **stand_ins), ThreadPoolExecutor(2) as pool:
-        assert form_both(pool, [own, other])[1:] == (backend, backend)
+    cache, steps = kernels.cache(PAGES, HEADS, SIZE), kernels.zeros(1, dtype=torch.int32)
+    sender, chunk = open_end(kernels.device, timeout=10), KVChunk("r", 0, 0, 0, ())
+    script = f"from tests.gpu.test_link import receive; receive({device!r}, {host!r})"
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **options) as receiver:
+        try:
+            peer = tuple(json.loads(receiver.stdout.readline()))
+            held = torch.cuda.memory_allocated() if ON_GPU else 0
+            kernels.graphs.eager = True
+            for turn in range(2):
+                if ON_GPU:
+                    torch.cuda._sleep(10**8)  # the link must wait for the packing, which is still queued
+                cache.normal_()
+                payload = kernels.pack_pages([cache], list(reversed(range(PAGES)))).flatten()
+                sender.save(peer, chunk, payload)
+                for key in range(100):
+                    kernels.replay((turn, key), lambda: kernels.call(lambda: steps.add_(1)))
+                assert collect(sender) == [Sent(chunk, len(payload))]
+                assert int(receiver.stdout.readline()) == checksum(payload)
+        finally:
+            receiver.kill()
+    sender.save(peer, chunk, payload)
+    del payload
+    assert collect(sender) == [Broken(("r", 0))] and int(steps) == 200
+    if ON_GPU:
+        assert any(f"uses {name}" in caplog.text for name in kind.split("|")), caplog.text
+        wait_for(lambda: torch.cuda.memory_allocated() < held + 2**20, "the link's memory to be freed", timeout=10)

@@ -61,10 +61,9 @@ def test_weights_that_do_not_fit_are_a_clear_message(tmp_path):
         load_runner(settings, kernels=Full())
 
 
-@pytest.mark.parametrize("flag", [{"quantize": "int8"}, {"draft_quantize": "int8"}, {"kv_dtype": "int8"}], ids=str)
-def test_int8_is_refused_by_name(checkpoints, flag):
-    with pytest.raises(UserError, match=f"--{next(iter(flag)).replace('_', '-')} int8 is not supported"):
-        load_runner(Settings(model=checkpoints[0], kernels="gpu", **flag))
+def test_an_int8_cache_is_refused_by_name(checkpoints):
+    with pytest.raises(UserError, match="--kv-dtype int8 is not supported"):
+        load_runner(Settings(model=checkpoints[0], kernels="gpu", kv_dtype="int8"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -90,8 +89,8 @@ def test_few_rows_use_the_product_that_was_fastest(winner):
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_a_real_pool_stays_within_its_fraction(tmp_path):
     model = write_config(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2})
-    runner = load_runner(
-        Settings(model=model, load_format="dummy", draft="none", max_running=4, gpu_memory_fraction=0.4)
-    )
-    memory = runner.kernels.gpu.memory()
-    assert 0.4 * memory.total - 3 * GIB < memory.held < 0.4 * memory.total
+    allowed = 12 * GIB  # the tests that run beside this one take up to 13 GB each
+    fraction = allowed / torch.cuda.mem_get_info()[1]
+    settings = Settings(model=model, load_format="dummy", draft="none", max_running=4, gpu_memory_fraction=fraction)
+    runner = load_runner(settings)
+    assert allowed - 3 * GIB < runner.kernels.gpu.memory().held < allowed

@@ -17,6 +17,34 @@ QWEN3_MOE = COMMON | {
     "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
     "rope_theta": 1000000,
 }  # fmt: skip
+QWEN3_5 = COMMON | {
+    "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "vocab_size": 248320,
+    "hidden_size": 4096, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024, "num_experts": 16,
+    "num_experts_per_tok": 10, "num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 32,
+    "num_key_value_heads": 2, "linear_num_value_heads": 64,
+}  # fmt: skip
+DEEPSEEK_V4 = COMMON | {
+    "model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1,
+    "n_routed_experts": 8,
+}  # fmt: skip
+DSPARK = {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 9,
+    "dspark_target_layer_ids": [0, 1],
+    "compress_ratios": [4, 128, 0],
+}
+GLM_5 = COMMON | {
+    "model_type": "glm_moe_dsa", "num_hidden_layers": 2, "indexer_types": ["full", "shared"],
+    "index_share_for_mtp_iteration": True, "first_k_dense_replace": 1, "n_routed_experts": 8,
+}  # fmt: skip
+GEMMA_4 = COMMON | {
+    "model_type": "gemma4_text", "num_hidden_layers": 2, "final_logit_softcapping": 30.0, "enable_moe_block": True,
+    "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 704, "sliding_window": 1024,
+}  # fmt: skip
+MINIMAX_M3 = COMMON | {
+    "model_type": "minimax_m3", "num_hidden_layers": 1, "layer_types": ["indexed_attention"], "num_local_experts": 8,
+}  # fmt: skip
+GPT_OSS = COMMON | {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 8}
 
 
 def random_plans(draw, limits, count):

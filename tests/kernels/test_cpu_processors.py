@@ -46,6 +46,30 @@ for text in modules:
     print(machine.emit_assembly(module))
 """
 
+# The kernels take the host for one with AVX-512 and VNNI. Numba doesn't, so it splits their vectors.
+EMULATED_VNNI = """
+from llvmlite import binding, ir
+from numba.core.registry import cpu_target
+cpu_target.target_context
+features = binding.get_host_cpu_features()
+features.update(avx512bw=True, avx512vnni=True)
+binding.get_host_cpu_features = lambda: features
+from twostroke.kernels.cpu import coded_tiles
+
+def vpdpbusd(b, unsigned, signed, sums):
+    quads, wide = ir.VectorType(ir.IntType(8), 64), ir.VectorType(ir.IntType(32), 64)
+    products = b.mul(b.zext(b.bitcast(unsigned, quads), wide), b.sext(b.bitcast(signed, quads), wide))
+    for first in range(4):
+        sums = b.add(sums, b.shuffle_vector(products, products, sums.type(list(range(first, 64, 4)))))
+    return sums
+
+coded_tiles.dot_int8 = vpdpbusd
+from tests.kernels import test_cpu_quantized as quantized
+for kind in ("int4", "int6", "int4-zeros"):
+    quantized.test_gemm_matches_float64(kind, True)
+print(coded_tiles.BYTE_DOT, coded_tiles.LANES)
+"""
+
 
 def run_python(arguments, **environment):
     command, environment = [sys.executable, *arguments], os.environ | environment
@@ -62,18 +86,27 @@ def test_with_avx2_alone():
     assert " passed" in run_python(["-m", "pytest", "-q", *files, "-k", chosen], NUMBA_CPU_NAME="haswell")
 
 
-@pytest.mark.skipif("avx512vnni" not in FEATURES, reason="the other tests already run without VNNI")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("name", "features", "chosen"),
+    ("name", "features", "beyond", "chosen"),
     [
-        ("haswell", "+avx2", "int4-True or int5-True or int6-True or nvfp4-True or overflow"),
-        ("skylake-avx512", "+avx2,+avx512bw", "int5-True or (overflow and int5)"),
+        ("haswell", "+avx2", "avx512bw", "int5-True or (overflow and int5)"),
+        pytest.param("haswell", "+avx2", "avx512bw", "True or overflow", marks=pytest.mark.long),
+        ("skylake-avx512", "+avx2,+avx512bw", "avx512vnni", "int5-True or (overflow and int5)"),
     ],
 )
-def test_quantized_weights_without_vnni(name, features, chosen):
+def test_quantized_weights_without_vnni(name, features, beyond, chosen):
+    if beyond not in FEATURES:
+        pytest.skip("this processor offers no more than that one")
     arguments = ["-m", "pytest", "-q", str(HERE / "test_cpu_quantized.py"), "-k", chosen]
     assert " passed" in run_python(arguments, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.skipif("avx512vnni" in FEATURES or "avx2" not in FEATURES, reason="for an x86 host without VNNI")
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_quantized_weights_with_emulated_vnni():
+    assert run_python(["-c", EMULATED_VNNI]).split() == ["vnni", "16"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or "avx2" not in FEATURES, reason="builds from an AVX2 host")

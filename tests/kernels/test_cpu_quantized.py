@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.quantized import KINDS, random_weight
 from twostroke.kernels.cpu import CpuKernels
 from twostroke.kernels.interface import Norm, UnlikeMatrices
-from twostroke.kernels.quantized import QuantizedWeight, join, runs, widen
+from twostroke.kernels.quantized import BITS, QuantizedWeight, join, runs, widen
 
 ARITHMETIC = [(kind, True) for kind in KINDS] + [("int4-zeros", False), ("nvfp4", False), ("int5", False)]
 
@@ -65,10 +67,13 @@ def test_with_a_norm_a_bias_a_gate_and_a_residual(kind, int8_inputs):
     assert error(out - before, torch.nn.functional.silu(gate) * up) < (0.012 if int8_inputs else 3e-6)
 
 
-@pytest.mark.parametrize(("format", "code"), [("int4", 15), ("int5", 31), ("int6", 63), ("e2m1", 7)])
-def test_the_largest_sums_do_not_overflow(format, code):
-    codes, group = torch.full((32, 128), code, dtype=torch.uint8), 16 if format == "e2m1" else 64
-    weight = QuantizedWeight(format, codes, torch.ones(32, 128 // group).bfloat16(), runs(128, group))
+@pytest.mark.parametrize("kind", ["int4", "int5", "int6", "e2m1", "int4-zeros"])
+def test_the_largest_sums_do_not_overflow(kind):
+    """Each column has one code throughout, and its zero point is as far from that as can be."""
+    format, group = kind[:4], 16 if kind == "e2m1" else 64
+    codes = torch.linspace(0, 2 ** BITS[format] - 1, 32).round().to(torch.uint8)[:, None].repeat(1, 128)
+    zeros = 15 - codes[:, ::group] if kind.endswith("zeros") else None
+    weight = QuantizedWeight(format, codes, torch.ones(32, 128 // group).bfloat16(), runs(128, group), zeros)
     kernels, x, out = kernels_with(True), torch.tensor([[1.0], [-1.0]]).repeat(1, 128), torch.empty(2, 32)
     kernels.linear(x, kernels.matrix(weight), out)
     assert error(out, x @ widen(weight).T) < 1e-6
@@ -94,6 +99,15 @@ def test_each_expert_has_its_own_scales_and_order(kind):
     x, out, picks = whole_inputs(20, 256), torch.empty(20, 80), torch.rand(20, 5).argsort()[:, :2].int()
     kernels.grouped_linear(x, kernels.stack(weights, 5), picks, out)
     assert error(out, torch.einsum("rpoi,ri->rpo", torch.stack(values)[picks], x.double()).flatten(1)) < 3e-6
+
+
+@pytest.mark.parametrize("plain", [0, 2])
+def test_an_expert_that_is_in_order_is_stacked_with_reordered_ones(plain):
+    weights = [random_weight("int4-act-order", 40, 256)[0] for _ in range(3)]
+    weights[plain] = replace(weights[plain], groups=weights[plain].groups.sort().values)
+    kernels, x, out, picks = kernels_with(True), whole_inputs(4, 256), torch.empty(4, 120), torch.arange(3).repeat(4, 1)
+    kernels.grouped_linear(x, kernels.stack(weights, 3), picks.int(), out)
+    assert error(out, x.double() @ torch.cat([widen(each) for each in weights]).double().T) < 3e-6
 
 
 def test_experts_of_two_formats_are_not_stacked():
