@@ -1,14 +1,19 @@
 """How a folder says that its weights are quantized. The tensors' own names and types tell the rest."""
 
+import functools
+import re
 from dataclasses import dataclass, replace
+from fnmatch import translate
 from pathlib import Path
 from typing import Any
 
 from twostroke.checkpoint.folder import read_config
+from twostroke.checkpoint.wrappers import text_config, text_name
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.values import parse, shown
 
 FP8 = "float8_e4m3fn"
+_IGNORING = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 SUPPORTED = "FP8, MXFP4, NVFP4, and AWQ, GPTQ or compressed-tensors integers of 4 or 8 bits"
 
 
@@ -18,6 +23,30 @@ class Quantization:
     packing: str = ""  # of a `qweight`: awq, gptq or gptq_v2
     symmetric: bool = False
     blocks: tuple[tuple[int, int], ...] = ()  # the heights and widths that one scale may cover
+    ignored: tuple[str, ...] = ()  # the modules that stay plain: prefixes, globs, or regular expressions after "re:"
+    fp8_beside_experts: bool = False
+
+    def estimated_bytes(self, name: str) -> float | None:
+        """For each value of a matrix, with its scales, where no header tells. None if it is plain."""
+        if not self.precision or name.startswith("lm_head."):
+            return None
+        if self.fp8_beside_experts and self.precision != FP8:
+            return _BYTES["nvfp4" if "nvfp4" in self.precision else "mxfp4"] if ".experts." in name else 1.0
+        return None if _any_of(self.ignored).match(name) else _BYTES[self.precision.split()[-1]]
+
+
+_BYTES = {FP8: 1.0, "int8": 1.0, "mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 35 / 64}
+
+
+@functools.cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    globs = [text_name(each) or each for each in patterns if not each.startswith("re:")]
+    parts = [each[3:] for each in patterns if each.startswith("re:")]
+    parts += [translate(each + ending) for each in globs for ending in ("", ".*")]
+    try:
+        return re.compile("|".join(parts) or "$^")
+    except re.error as error:
+        raise UserError(f"the quantization_config ignores a malformed pattern: {error}") from None
 
 
 _SCHEMES = {
@@ -25,6 +54,8 @@ _SCHEMES = {
     "fp8": Quantization(FP8),
     "fp8 with fp4 experts": Quantization("mxfp4"),
     "fbgemm_fp8": Quantization(FP8),
+    "mxfp8": Quantization(FP8),
+    "modelopt MXFP8": Quantization(FP8),
     "mxfp4": Quantization("mxfp4"),
     "modelopt FP8": Quantization(FP8),
     "modelopt FP8_PER_CHANNEL_PER_TOKEN": Quantization(FP8),
@@ -47,7 +78,7 @@ _SCHEMES = {
 
 def read_quantization(folder: Path) -> Quantization:
     """Refuses, by its name, a scheme that can't be read."""
-    config, source = read_config(folder / "config.json"), folder / "config.json"
+    config, source = text_config(read_config(folder / "config.json")), folder / "config.json"
     key = next((key for key in ("quantization_config", "compression_config", "quantization") if config.get(key)), "")
     declared = config.get(key)
     if not declared:
@@ -69,6 +100,8 @@ def read_quantization(folder: Path) -> Quantization:
         precision=" and ".join(sorted({_SCHEMES[scheme].precision for scheme in schemes})),
         symmetric=declared.get("sym") is True,
         blocks=tuple((height, width) for height, width in sizes),
+        ignored=tuple(str(each) for key in _IGNORING if isinstance(declared.get(key), list) for each in declared[key]),
+        fp8_beside_experts=declared.get("quant_method") == "fp8",
     )
 
 

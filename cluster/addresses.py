@@ -24,17 +24,19 @@ def split_endpoint(endpoint: str) -> tuple[str, int]:
     raise UserError(f"--router must be tcp://HOST:PORT, tcp://[IPv6]:PORT or ipc://PATH, not {endpoint[:120]!r}")
 
 
-def http_url(host: str, port: int, advertise: str | None = None) -> str:
+def http_url(host: str, port: int, advertise: str | None = None, tls: bool = False) -> str:
     """The URL at which a client reaches a server bound to `host`."""
     if host in WILDCARDS:
         reachable = advertise and (host == "::" or ":" not in advertise)
         host = advertise if advertise and reachable else "::1" if host == "::" else "127.0.0.1"
-    return f"http://{join_host_port(host.strip('[]'), port)}"
+    return f"{'https' if tls else 'http'}://{join_host_port(host.strip('[]'), port)}"
 
 
-def publish(address_file: str | None, host: str, port: int, router: str, advertise: str | None = None) -> None:
+def publish(
+    address_file: str | None, host: str, port: int, router: str, advertise: str | None = None, tls: bool = False
+) -> None:
     """Tell the launcher, and `address_file` if there is one, the HTTP port and ZMQ address that were really bound."""
-    url = http_url(host, port, advertise)
+    url = http_url(host, port, advertise, tls)
     if advertise and not router.startswith("ipc://"):
         router_host, router_port = split_endpoint(router)
         if router_host in WILDCARDS:

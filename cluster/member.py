@@ -1,8 +1,8 @@
-"""The main loop of a worker or detokenizer: it joins the router, feeds a state machine, and leaves on SIGTERM."""
+"""The main loop of a worker or detokenizer: it joins the routers, feeds a state machine, and leaves on SIGTERM."""
 
 import contextlib
-import gc
 import logging
+import math
 import os
 import secrets
 import signal
@@ -17,33 +17,22 @@ import zmq
 
 from twostroke.cluster import status
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.messages import (
-    PROTOCOL,
-    Dismissed,
-    Fingerprint,
-    Heartbeat,
-    Held,
-    Inventory,
-    Join,
-    Leaving,
-    Message,
-    Output,
-    Ping,
-    Refused,
-    Rejoin,
-    Role,
-    Stats,
-)
+from twostroke.cluster.memory import return_freed_memory, settle
+from twostroke.cluster.messages import PROTOCOL, Fingerprint, Heartbeat, Join, Message, Output, Ping, Role, Stats
 from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.switchboard import Holder, Switchboard
 from twostroke.cluster.wire import Socket, send
 
 log = logging.getLogger(__name__)
 
 STATS_SECONDS = 0.2
-RETRY_SECONDS = 0.05  # between looks for a router that is not connected
 STALL_SECONDS = 300.0  # a single step that takes this long has hung
-ANSWER_SECONDS = 1.0  # how long a member that is leaving and holds nothing waits for the router
+IDLE_SECONDS = 0.5
+ANSWER_SECONDS = 1.0  # how long a member that is leaving and holds nothing waits for the routers
+COMPLAINT_SECONDS = 15.0
+# A frame costs a router as much as several tokens. So a detokenizer with many sequences lets its input gather.
+GATHER_SECONDS_A_SEQUENCE, MOST_GATHER_SECONDS = 20e-6, 0.005
 
 
 class Outbox(Protocol):
@@ -51,12 +40,12 @@ class Outbox(Protocol):
 
     def to_detokenizer(self, address: str, output: Output) -> None: ...
 
+    def flush(self) -> None:
+        """Send now what would otherwise leave after the step."""
 
-class StateMachine(Protocol):
+
+class StateMachine(Holder, Protocol):
     """A member without its sockets and clocks."""
-
-    def handle(self, message: Message) -> None:
-        """Take one message, which may be stale, repeated or meant for another role."""
 
     def step(self) -> None:
         """Do one round of work, if there is any."""
@@ -64,16 +53,64 @@ class StateMachine(Protocol):
     def timeout(self) -> float | None:
         """Seconds that may pass before the next `step`; None to wait for a message."""
 
-    def held(self) -> list[Held]: ...
-
-    def held_count(self) -> int: ...
-
     def stats(self) -> Stats: ...
 
 
 def beat_seconds(settings: Settings) -> float:
     """The time between pings, and between heartbeats."""
     return min(1.0, settings.heartbeat_timeout / 5)
+
+
+class RouterSockets:
+    """A switchboard's `Lines`: one frame to each router for each flush."""
+
+    def __init__(self, network: Network, member: str, poller: zmq.Poller) -> None:
+        self.addresses: dict[Socket, str] = {}
+        self._network, self._member, self._poller = network, member, poller
+        self._sockets: dict[str, Socket] = {}
+        self._outgoing: defaultdict[str, list[Message]] = defaultdict(list)
+
+    def connect(self, address: str) -> None:
+        connection = self._sockets[address] = _dial(self._network, address, self._member)
+        self.addresses[connection] = address
+        self._poller.register(connection, zmq.POLLIN)
+
+    def disconnect(self, address: str) -> None:
+        connection = self._sockets.pop(address)
+        del self.addresses[connection]
+        self._poller.unregister(connection)
+        connection.close()
+
+    def is_connected(self, address: str) -> bool:
+        return bool(self._sockets[address].poll(0, zmq.POLLOUT))
+
+    def send(self, address: str, message: Message) -> None:
+        self._outgoing[address].append(message)
+
+    def flush(self) -> None:
+        while self._outgoing:
+            address, batch = self._outgoing.popitem()
+            if connection := self._sockets.get(address):
+                send(connection, batch)
+
+
+def _dial(network: Network, address: str, member: str | None = None) -> Socket:
+    connection = network.socket(zmq.DEALER)
+    connection.immediate = True  # nothing piles up for a router that is away
+    if member:
+        connection.routing_id = member.encode()
+    try:
+        return network.connect(connection, address)
+    except UserError:
+        connection.close()
+        raise
+
+
+def _gather(sequences: int, woke_at: float) -> None:
+    """After a turn, not before: output that comes after a pause goes on at once."""
+    rest = woke_at + min(sequences * GATHER_SECONDS_A_SEQUENCE, MOST_GATHER_SECONDS) - time.monotonic()
+    if rest > 0.0005:
+        time.sleep(rest)
 
 
 class MemberLoop:
@@ -86,28 +123,26 @@ class MemberLoop:
         self.network = Network(settings)
         self._role = role
         self._settings = settings
-        self._router_address = settings.router
         self._beat = beat_seconds(settings)
-        self._router = self.network.socket(zmq.DEALER)
-        self._router.routing_id = self.id.encode()
-        self._router.immediate = True  # nothing piles up for a router that is away
-        self.network.connect(self._router, settings.router)
+        self._poller = zmq.Poller()
+        self._routers = RouterSockets(self.network, self.id, self._poller)
+        for address in settings.router_addresses:  # now, so that a bad one is found before the weights load
+            self._routers.connect(address)
         self._detokenizers: dict[str, Socket] = {}
-        self._for_router: list[Message] = []
         self._for_detokenizers: defaultdict[str, list[Message]] = defaultdict(list)
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_reader.setblocking(False)
         self._wake_writer.setblocking(False)
-        self._joined = self._dismissed = False
+        self._ready = False
         self._turned_at = self._started_at = time.monotonic()
-        self._join_due = self._stats_due = 0.0
+        self._stats_due = 0.0
+        self._trim_due = math.inf
         self._held_count = 0
         self._leaving_since: float | None = None
-        self._said_leaving = False
         self._complained = False
 
     def to_router(self, message: Message) -> None:
-        self._for_router.append(message)
+        self._switchboard.to_router(message)
 
     def to_detokenizer(self, address: str, output: Output) -> None:
         self._for_detokenizers[address].append(output)
@@ -123,78 +158,60 @@ class MemberLoop:
         return Join(PROTOCOL, self._role, name, os.getpid(), host, fingerprint, addresses)
 
     def run(self, machine: StateMachine, join: Join, inbox: Socket | None = None) -> None:
-        """Serve until dismissed. `inbox` is a second source of messages, beside the router."""
-        poller = zmq.Poller()
-        for source in (self._router, self._wake_reader.fileno(), *([inbox] if inbox else [])):
-            poller.register(source, zmq.POLLIN)
+        """Serve until dismissed. `inbox` is a second source of messages, beside the routers."""
+        board = Switchboard(machine, join, self._settings.router_addresses, self._beat, self._routers)
+        self._switchboard = board
+        for source in (self._wake_reader.fileno(), *([inbox] if inbox else [])):
+            self._poller.register(source, zmq.POLLIN)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.set_wakeup_fd(self._wake_writer.fileno(), warn_on_full_buffer=False)
         self._turned_at = self._started_at = time.monotonic()
-        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of some stream
+        settle()
         sys.setswitchinterval(0.001)  # a link's thread needs the GIL several times for each hand-off
         threading.Thread(target=self._heartbeat, name="heartbeat", daemon=True).start()
         while not self._may_exit(machine):
-            self._keep_in_touch(join)
             if (timeout := machine.timeout()) is None:
-                timeout = max(self._join_due - time.monotonic(), 0.001)
-            for source, _ in poller.poll(int(1000 * min(timeout, self._beat))):
+                timeout = max(board.due - time.monotonic(), 0.001)
+            sources = dict(self._poller.poll(int(1000 * min(timeout, self._beat))))
+            woke_at = time.monotonic()
+            for source in sources:
                 if isinstance(source, int):
                     self._wake_reader.recv(4096)
-                else:
+                elif inbox and source is inbox:
                     for message in self.network.receive(source):
-                        self._handle(machine, message, from_router=source is self._router)
-            self._flush()  # a reservation's answer doesn't wait for the step
+                        if isinstance(message, Output):
+                            machine.handle(message)
+                elif address := self._routers.addresses.get(source):
+                    for message in list(self.network.receive(source)):  # one of them may close the socket
+                        self._handle(address, message)
+            self._keep_in_touch()
+            self.flush()  # a reservation's answer doesn't wait for the step
             machine.step()
             self._turned_at = time.monotonic()
             self._report(machine)
-            self._flush()
+            self.flush()
+            self._trim_when_idle(machine)
+            if inbox in sources and machine.timeout() is None:
+                _gather(machine.held_count(), woke_at)
         log.info("%s has left", self.id)
 
-    def _handle(self, machine: StateMachine, message: Message, from_router: bool) -> None:
-        if not from_router:
-            if isinstance(message, Output):
-                machine.handle(message)
-            return
-        match message:
-            case Ping():
-                self._on_ping(machine, message)
-            case Rejoin():
-                self._join_due = 0.0
-            case Refused():
-                raise UserError(f"the router refused {self.id}: {message.reason}")
-            case Dismissed():
-                self._dismissed = self._leaving_since is not None
-            case _:
-                machine.handle(message)
+    def _handle(self, address: str, message: Message) -> None:
+        if isinstance(message, Ping):
+            for gone in message.gone:
+                if lost := self._detokenizers.pop(gone, None):
+                    lost.close()
+        self._switchboard.handle(address, message, time.monotonic())
 
-    def _on_ping(self, machine: StateMachine, ping: Ping) -> None:
-        if not self._joined:
-            self._joined = True
-            log.info("%s has joined the router at %s", self.id, self._router_address)
+    def _keep_in_touch(self) -> None:
+        board, now = self._switchboard, time.monotonic()
+        board.leaving = self._leaving_since is not None
+        board.keep_in_touch(now)
+        if board.ready and not self._ready:
+            self._ready = True
             status.report("ready")
-        self._join_due = time.monotonic() + 2 * self._beat
-        self._said_leaving = False
-        for address in ping.gone:
-            if lost := self._detokenizers.pop(address, None):
-                lost.close()
-        machine.handle(ping)
-        self.to_router(Inventory(ping.serial, machine.held()))
-
-    def _keep_in_touch(self, join: Join) -> None:
-        now = time.monotonic()
-        if now >= self._join_due:
-            connected = self._router.poll(0, zmq.POLLOUT)
-            self._join_due = now + (self._beat if connected else RETRY_SECONDS)
-            self._said_leaving = False
-            self._stats_due = 0.0
-            self.to_router(join)
-        if self._leaving_since is not None and not self._said_leaving:
-            self._said_leaving = True
-            self.to_router(Leaving())
-        if not self._joined and not self._complained and now - self._started_at > 15:
+        if not self._ready and not self._complained and now - self._started_at > COMPLAINT_SECONDS:
             self._complained = True
-            log.warning("no answer from %s: is the router up, with the same secret?", self._router_address)
-        self._flush()
+            log.warning("no answer from %s: is the router up, with the same secret?", self._settings.router)
 
     def _report(self, machine: StateMachine) -> None:
         """Send the counters; at once if a request ended, so that they are in /metrics before its answer is out."""
@@ -206,10 +223,17 @@ class MemberLoop:
             stats.counters["malformed_frames"] = self.network.malformed_frames
             self.to_router(stats)
 
-    def _flush(self) -> None:
-        if self._for_router:
-            send(self._router, self._for_router)
-            self._for_router.clear()
+    def _trim_when_idle(self, machine: StateMachine) -> None:
+        """Payloads that were freed stay in the heap. A busy worker reuses them, and an idle one gives them back."""
+        if machine.held_count():
+            self._trim_due = self._turned_at + IDLE_SECONDS
+        elif self._turned_at >= self._trim_due:
+            self._trim_due = math.inf
+            return_freed_memory()
+
+    def flush(self) -> None:
+        self._switchboard.report_load()
+        self._routers.flush()
         while self._for_detokenizers:
             address, batch = self._for_detokenizers.popitem()
             send(self._detokenizers.get(address) or self._connect_detokenizer(address), batch)
@@ -229,18 +253,23 @@ class MemberLoop:
         if self._leaving_since is None:
             return False
         waited = time.monotonic() - self._leaving_since
-        # With no router to hand them to, or to send their text on, its requests are of use to nobody.
-        router_is_gone = not self._joined or not self._router.poll(0, zmq.POLLOUT)
-        unneeded = router_is_gone or (waited > ANSWER_SECONDS and not machine.held_count())
-        return self._dismissed or unneeded or waited > self._settings.drain_timeout
+        # All routers have dismissed it, or died: with none to send their text on, its requests are of use to nobody.
+        unneeded = not self._switchboard.live or (waited > ANSWER_SECONDS and not machine.held_count())
+        return unneeded or waited > self._settings.drain_timeout
 
     def _heartbeat(self) -> None:
-        heartbeat = self.network.socket(zmq.DEALER)
-        heartbeat.immediate = True  # a heartbeat that can't leave now is worthless later
-        self.network.connect(heartbeat, self._router_address)
+        connections: dict[str, Socket] = {}
         busy, turned_at = 0.0, self._turned_at
         while busy < STALL_SECONDS:
-            send(heartbeat, [Heartbeat(self.id, int(busy))])
+            live = self._switchboard.live
+            for address in connections.keys() - live:
+                connections.pop(address).close()
+            for address in live:
+                with contextlib.suppress(UserError):  # its name doesn't resolve just now
+                    if address not in connections:
+                        connections[address] = _dial(self.network, address)
+                        connections[address].poll(int(100 * self._beat), zmq.POLLOUT)
+                    send(connections[address], [Heartbeat(self.id, int(busy))])
             status.report("heartbeat")
             time.sleep(self._beat)
             # Counted in beats, so that time spent stopped or suspended is no stall.

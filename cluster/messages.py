@@ -6,6 +6,8 @@ says `Decoding`. Both workers send `Output` to the detokenizer, which adds the t
 
 Any message may be lost, late or repeated. Each names its `(request, attempt)`, and tokens their position, so the
 receiver drops what is stale; `Ping` and `Inventory` find what went missing.
+
+With several routers, "the router" is the one that owns the request. Members serve them all.
 """
 
 import math
@@ -14,12 +16,17 @@ from typing import Literal
 
 from twostroke.cluster.sampling import SamplingParams, TokenLogprobs
 
-PROTOCOL = 2
+PROTOCOL = 4
 
 Role = Literal["prefill", "decode", "detokenizer"]
 Finish = Literal["stop", "length"]
 FailureCode = Literal["invalid_request", "nan_logits", "unavailable"]
+DropReason = Literal["preempted", "link", "router_silent"]
+RouterState = Literal["starting", "ready", "leaving"]
+Counts = dict[str, float]  # totals of one process, by name
 Key = tuple[str, int]  # (request, attempt)
+TierName = Literal["pool", "host", "folder", "redis"]
+SHARED_TIERS: tuple[TierName, ...] = ("folder", "redis")  # all workers read and write these
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +48,7 @@ class Job:
     params: SamplingParams
     output: list[int] = field(default_factory=list)  # of earlier attempts
     attempt: int = 0
-    arrival: float = 0.0  # of the first attempt, on the router's clock; it ranks jobs of equal priority
+    arrival: float = 0.0  # of the first attempt, as a time of day; it ranks jobs of equal priority
     detokenizer: str = ""  # the address that takes its `Output`
     cache_salt: str = ""  # jobs with different salts share no KV
     parent: str = ""  # the same for all choices of one prompt
@@ -56,6 +63,15 @@ class Ping:
 
     serial: int
     gone: tuple[str, ...] = ()  # the addresses of members lately lost, so that links to them are given up
+    router: str = ""  # the sender's id
+    timeout: float = math.inf  # seconds of its silence, after which its requests are to be cancelled
+
+
+@dataclass(frozen=True, slots=True)
+class Routers:
+    """The routers that the sender knows. A member joins them all."""
+
+    addresses: dict[str, str]  # by id
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +93,23 @@ class Dismissed:
 class Cancel:
     request: str
     attempt: int
+
+
+# To either worker
+
+
+@dataclass(frozen=True, slots=True)
+class ListCache:
+    """The router has missed a `CacheReport`, and wants a whole one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ResetCache:
+    """Forget all cached pages, and answer with `CacheReset`."""
+
+    serial: int
+    tiers: bool = False  # those of the tiers too
+    running_requests: bool = False  # those of the other routers are dropped first, as the sender's have been
 
 
 # To a decode worker
@@ -103,7 +136,8 @@ class PrefillHere:
 class Prefill:
     job: Job
     held_tokens: int  # the prefix that the decode worker has already
-    decode: tuple[str, ...]  # that worker's `Join.addresses`
+    decode: tuple[str, ...]  # that worker's `Join.addresses`, or only that of `Reserved.rank`
+    prompt_tokens: int = 0  # that the router expects to be computed
 
 
 # Between the two ends of a KV link
@@ -119,6 +153,16 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
+class Piece:
+    """The bytes of a chunk that go from one rank to one rank. Each end counts the ranks that share the request."""
+
+    sender: int = 0
+    senders: int = 1
+    receiver: int = 0
+    receivers: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class KVChunk:
     """What a decode worker needs of a range of a prompt's positions. Its payload is the segments' pages, in order."""
 
@@ -128,6 +172,7 @@ class KVChunk:
     end: int
     segments: tuple[Segment, ...]
     first_token: int | None = None  # on the last chunk, whose payload ends with the request's states
+    piece: Piece = Piece()
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +255,8 @@ class Join:
     cache_pages: int = 0  # the most that its prefix cache can hold
     details: dict[str, str] = field(default_factory=dict)  # shown in /cluster
     slots: int = 0  # the most requests that it runs at once
+    has_store: bool = False  # it loads what other workers have computed
+    sparse_cache: bool = False  # it may hold a page of its first group without all those before it
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,15 +282,55 @@ class Inventory:
 
 
 @dataclass(frozen=True, slots=True)
+class Load:
+    """What the sender holds for the other routers."""
+
+    requests: int = 0
+    prompt_tokens: int = 0  # the sum of their `Prefill.prompt_tokens`
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReport:
+    """Changes among the first cache group's pages, in the sender's pool or host tier. Hashes are joined end to end."""
+
+    serial: int  # one more than that of the report before
+    stored: bytes = b""
+    evicted: bytes = b""
+    whole: bool = False  # it holds nothing but `stored`
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReset:
+    serial: int  # of the `ResetCache`
+    success: bool
+
+
+@dataclass(slots=True)
+class TierStats:
+    """One worker's use of a tier. All but the last two are totals since the process started."""
+
+    hit_tokens: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    evictions: int = 0
+    errors: int = 0
+    damaged: int = 0
+    abandoned: int = 0
+    unwritten: int = 0
+    pending_pages: int = 0
+    held_bytes: int = 0  # of a shared tier: all that it held when this worker last wrote to it
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     counters: dict[str, int]  # totals since the process started
     gauges: dict[str, float]
     accepted_per_position: list[int] = field(default_factory=list)
     steps_by_size: list[int] = field(default_factory=list)  # [i]: steps of over 2**(i-1) and up to 2**i tokens
+    tiers: dict[TierName, TierStats] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, self.gauges.values())):
-            raise ValueError("a gauge is not finite")  # JSON couldn't show it
+        _require_finite(self.gauges)
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,6 +338,7 @@ class Reserved:
     request: str
     attempt: int
     held_tokens: int
+    rank: int | None = None  # under data-parallel attention, the one that is to get all its KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -275,7 +363,7 @@ class Dropped:
 
     request: str
     attempt: int
-    reason: Literal["preempted", "link"]
+    reason: DropReason
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,9 +381,102 @@ class Leaving:
     """The sender got SIGTERM, and waits to be `Dismissed`."""
 
 
-ToMember = Ping | Rejoin | Refused | Dismissed | Cancel
+# Between routers
+
+
+@dataclass(frozen=True, slots=True)
+class RouterInfo:
+    id: str
+    address: str
+    name: str = ""  # for people; unlike the id, a restart may keep it
+    pid: int = 0
+    host: str = ""
+    url: str = ""
+    listener: str = ""  # the same for routers that share one listening socket
+    protocol: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RouterUsage:
+    requests: int = 0
+    waiting: int = 0
+    connections: int = 0  # of HTTP clients
+
+
+@dataclass(frozen=True, slots=True)
+class RouterFigures:
+    """One router's part of /metrics."""
+
+    counts: Counts
+    created: float  # when the cluster began to count
+    tier_bytes: dict[TierName, int] = field(default_factory=dict)  # of the shared tiers
+    process: dict[str, float] = field(default_factory=dict)  # by sample's name; only in a survey
+
+    def __post_init__(self) -> None:
+        _require_finite(self.counts)
+
+
+@dataclass(frozen=True, slots=True)
+class RouterReport:
+    """Sent once a beat, and at once when `state` or `servable` changes. The first one joins."""
+
+    router: RouterInfo
+    serial: int
+    fingerprint: Fingerprint  # with those of its members
+    state: RouterState
+    servable: bool  # it has the members that a request needs
+    usage: RouterUsage
+    members: dict[str, int]  # by id, how many of its requests each has
+    routers: dict[str, str]  # as in `Routers`
+    figures: RouterFigures
+    survey: int = 0  # when this grows, the sender wants a report at once
+    answers: dict[str, int] = field(default_factory=dict)  # by router, the latest `survey` that the sender has seen
+
+
+@dataclass(frozen=True, slots=True)
+class Connections:
+    """A newer `RouterUsage.connections`, for routers on the same port."""
+
+    router: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Folded:
+    """The sum of the counts of processes that ended long ago."""
+
+    generation: int = 0
+    counts: Counts = field(default_factory=dict)
+    sources: list[str] = field(default_factory=list)  # that this generation added
+
+    def __post_init__(self) -> None:
+        _require_finite(self.counts)
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Counts that the receiver may have missed."""
+
+    generation: int  # of the sender's `Folded`
+    records: dict[str, Counts]  # by process
+    folded: Folded | None = None
+
+    def __post_init__(self) -> None:
+        for counts in self.records.values():
+            _require_finite(counts)
+
+
+def _require_finite(figures: dict[str, float]) -> None:
+    if not all(map(math.isfinite, figures.values())):
+        raise ValueError("a figure is not finite")  # JSON couldn't show it
+
+
+ToMember = Ping | Routers | Rejoin | Refused | Dismissed | Cancel
+ToWorker = ListCache | ResetCache
+FromCache = CacheReport | CacheReset
 ToDecode = Admit | PrefillHere
 OnLink = Announcement | Rendezvous
 ToDetokenizer = Open | Output
-ToRouter = Join | Heartbeat | Inventory | Stats | Reserved | Started | Decoding | Dropped | Failed | Leaving
-Message = ToMember | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter
+ToRouter = Join | Heartbeat | Inventory | Load | Stats | Reserved | Started | Decoding | Dropped | Failed | Leaving
+BetweenRouters = RouterReport | Connections | History
+Message = ToMember | ToWorker | ToDecode | Prefill | OnLink | ToDetokenizer | ToRouter | FromCache | BetweenRouters

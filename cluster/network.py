@@ -1,5 +1,6 @@
 """Makes the ZMQ sockets, which leave loopback only under the cluster secret."""
 
+import errno
 import hashlib
 import ipaddress
 import random
@@ -15,6 +16,14 @@ from twostroke.cluster.wire import Receiver, Socket
 
 MAX_FRAME_BYTES = 2**30
 QUEUED_FRAMES = 50_000  # for each peer; further ones are dropped, and recovered like any lost message
+
+
+class AddressTaken(UserError):
+    """It is in use, or (`foreign`) not of this host."""
+
+    def __init__(self, message: str, foreign: bool = False) -> None:
+        super().__init__(message)
+        self.foreign = foreign
 
 
 class Network(Receiver):
@@ -55,7 +64,10 @@ class Network(Receiver):
                 socket.bind(candidate)
             except zmq.ZMQError as error:
                 if error.errno != zmq.EADDRINUSE or len(candidates) == 1:
-                    raise UserError(f"cannot listen on {candidate}: {zmq.strerror(error.errno or 0)}") from None
+                    message = f"cannot listen on {candidate}: {zmq.strerror(error.errno or 0)}"
+                    if error.errno in (zmq.EADDRINUSE, zmq.EADDRNOTAVAIL, errno.ENODEV):
+                        raise AddressTaken(message, foreign=error.errno != zmq.EADDRINUSE) from None
+                    raise UserError(message) from None
             else:
                 return socket.getsockopt_string(zmq.LAST_ENDPOINT)
         raise UserError(f"cannot listen on {host}: all {len(candidates)} ports of --port-range are in use")

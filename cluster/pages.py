@@ -11,6 +11,8 @@ from twostroke.cluster.messages import Fingerprint
 PAGE_TOKENS = 16
 HASH_BYTES = 16
 
+PageKey = tuple[int, bytes]  # a cache group, and a page's hash
+
 
 def pages_for(tokens: int, page_tokens: int = PAGE_TOKENS) -> int:
     return -(-tokens // page_tokens)

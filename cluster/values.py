@@ -8,7 +8,9 @@ import contextlib
 import dataclasses
 import difflib
 import functools
+import re
 from collections.abc import Collection, Mapping
+from fractions import Fraction
 from typing import Any, get_args
 
 from twostroke.cluster import files
@@ -25,6 +27,19 @@ _EXPECTED = {
     "bool": "on or off",
     "string": "some text",
 }
+_WITH_UNIT = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?([kmgt]?)(i?b|i|)", re.IGNORECASE)
+
+
+def without_unit(text: str, what: str, of_bytes: bool) -> str:
+    """8k is 8,000 and 8K is 8,192, as in vLLM. Bytes may also be 10GB or 4GiB. Any other text comes back as it is."""
+    found = _WITH_UNIT.fullmatch(text)
+    if not found or not (found[2] or found[3].lower() == "b"):
+        return text
+    number, prefix, unit = found[1], found[2], found[3].lower()
+    if unit and not of_bytes:
+        raise UserError(f"{what} counts tokens, not bytes: {shown(text)}")
+    binary = "i" in unit or (not unit and prefix.isupper())
+    return str(int(Fraction(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")))
 
 
 def parse(kind: Any, value: Any, what: str, low: float = 0, high: float = 2**53) -> Any:

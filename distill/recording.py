@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from twostroke.cluster.sampling import SamplingParams
-from twostroke.engine.kv_cache.storage import LayerCache
+from twostroke.engine.kv_cache.storage import Caches
 from twostroke.engine.models.base import Model
 from twostroke.engine.models.workspace import Workspace
 from twostroke.engine.runner.plan import PendingStep, Plan
@@ -28,7 +28,7 @@ class _AuxRecorder:
     def forward(
         self,
         rows: Rows,
-        caches: Sequence[LayerCache],
+        caches: Caches,
         work: Workspace,
         hidden: Tensor,
         aux_states: Mapping[int, Tensor],
@@ -43,6 +43,7 @@ class RecordingRunner(Runner):
     def __init__(self, plain: Runner, pages: int, aux_layers: Sequence[int]) -> None:
         """Takes over the model of `plain`, a runner without a draft."""
         kernels, model = plain.kernels, plain.model
+        kernels.forget_recordings()  # a GPU's warm-up recorded steps on the other runner's buffers
         self._aux_states = kernels.zeros(
             kernels.bucket(plain.limits.rows), len(aux_layers) * model.hidden_size, dtype=kernels.dtype
         )

@@ -10,7 +10,7 @@ from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.engine.models.config import Config
 from twostroke.engine.models.families import describe, llama
-from twostroke.engine.models.spec import AttentionSpec
+from twostroke.engine.models.spec import AttentionSpec, CompressedAttentionSpec, MLASpec
 from twostroke.engine.models.transformer import table_names
 from twostroke.engine.models.weights import Weights
 
@@ -28,7 +28,7 @@ class Target:
     def load(cls, checkpoint: Checkpoint, device: torch.device) -> "Target":
         config = Config(checkpoint.config, str(checkpoint.folder / "config.json"))
         model = describe(config)
-        if not isinstance(model.layers[-1].attention, AttentionSpec):
+        if any(isinstance(layer.attention, MLASpec | CompressedAttentionSpec) for layer in model.layers):
             raise UserError("a head cannot be trained for a model with latent attention (MLA)")
         weights = Weights(checkpoint.folder)
         names = table_names(weights, model.tied)

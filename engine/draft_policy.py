@@ -14,6 +14,7 @@ class DraftChoice:
     length: int = 0  # to verify; never above the request's `room`
     copied: list[int] | None = None  # lookup drafts, for the engine to write into the slot
     in_step: bool = False  # the head has yet to propose them, at the start of the step
+    share: int = -1  # of a pool of rows that the device deals out by confidence; `length` is then the most it may get
     forced: int = -1  # synthetic acceptance: how many are accepted
     confidences: list[float] | None = None  # of the drafts that the head has already proposed, verified or not
     unverified: int = -1  # the first of those past `length`: the target's own token will judge it for free

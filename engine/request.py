@@ -9,11 +9,13 @@ from twostroke.cluster.messages import Finish, Job, Key
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.engine.drafts.lookup import Lookup
 from twostroke.engine.kv_cache.manager import RequestKV
+from twostroke.engine.kv_cache.tiers.visit import Visit
 from twostroke.engine.sampling.logits_processor import LogitsProcessor
 
 
 class Phase(Enum):
     WAITING = auto()
+    LOADING = auto()  # it has pages, some of which a tier fills
     RESERVED = auto()  # it has pages, which a prefill worker fills
     PREFILL = auto()
     PREFILLED = auto()  # its last chunk was launched, and it keeps its pages until they have been packed
@@ -33,6 +35,7 @@ class Request:
     remote: bool = False  # a prefill worker computes its prompt
     prefill_only: bool = False  # a decode worker goes on with it
     kv: RequestKV = field(default_factory=RequestKV)
+    visit: Visit | None = None  # to the tiers, if there are any
 
     phase: Phase = Phase.WAITING
     awaits: "Request | None" = None  # while it waits: a request that computes pages which it can share

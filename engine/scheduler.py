@@ -1,17 +1,20 @@
 """Who runs in the next step, and with how many rows. No tensors. docs/scheduling.md explains the rules."""
 
 from bisect import insort
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter, ge
 from typing import NamedTuple
 
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.engine.draft_policy import NO_DRAFT, DraftChoice, DraftPolicy
-from twostroke.engine.kv_cache.manager import KVCacheManager
+from twostroke.engine.kv_cache.layout import UNBOUNDED
+from twostroke.engine.kv_cache.manager import KVCacheManager, Place
+from twostroke.engine.kv_cache.tiers.tiered_cache import TieredCache
+from twostroke.engine.kv_cache.tiers.visit import Visit
 from twostroke.engine.request import Phase, Request
-from twostroke.engine.runner.plan import Executor, Plan, PlanEntry
+from twostroke.engine.runner.plan import SCORED_ROWS, Executor, Plan, PlanEntry
 
-SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
 # On a CPU every further row lengthens the step, so prompts get few of them while streams are waiting on it.
 CPU_PROMPT_ROWS = 64
 MATCHED_TOKENS = 2**18  # that admission looks up between two steps, since streams wait meanwhile
@@ -43,53 +46,74 @@ class _Blocked(NamedTuple):
 class Scheduler:
     """Requests are admitted in the order of their rank, and none loses its pages to one that ranks after it."""
 
-    def __init__(self, executor: Executor, cache: KVCacheManager, policy: DraftPolicy | None) -> None:
+    def __init__(self, executor: Executor, cache: KVCacheManager, policy: DraftPolicy | None, replica: int = 0) -> None:
         limits = executor.limits
+        slots = range(replica, limits.slots, cache.layout.replicas)[: limits.rows]
         self.max_length = min(limits.tokens, cache.layout.max_length)
-        self.slots = min(limits.slots, limits.rows)
+        self.slots = len(slots)
         self.waiting: list[Request] = []  # these three are in the order of rank
         self.running: list[Request] = []
         self._prefilling: list[Request] = []
         self.admitted: list[Request] = []  # these two are for the engine to report
         self.preempted: list[Request] = []
         self.more_to_admit = False  # the last round of admission was cut short
+        self.tiers: TieredCache | None = None  # whoever sets it calls `poll_tiers` between steps
         self._matched = 0  # tokens looked up since the last step was scheduled
         self._blocked: _Blocked | None = None
         self._executor, self._cache, self._policy = executor, cache, policy
         self._drafts = policy.longest if policy else 0
         # A block draft writes its whole block, however few drafts are verified.
         self._lookahead = max(self._drafts + 1, executor.draft_block if policy else 1)
-        self._free_slots = list(reversed(range(self.slots)))
+        self._free_slots = list(reversed(slots))
 
     def schedule(self) -> ScheduledBatch | None:
+        return schedule_together([self], self._policy)
+
+    def grow(self) -> list[Request]:
+        """The requests that decode in the next step."""
         decoding, self._matched = self._grow_running(), 0
         self.admit()
+        return decoding
+
+    def share_rows(self, decoding: list[Request], most_decoding: int) -> list[tuple[Request, int]]:
+        """Set their `room`, and give the prompts with their rows. Streams on any replica wait for those."""
         spare = self._executor.limits.rows - len(decoding)
-        chunks = self._chunks(self._prompt_budget(spare, len(decoding))) if self._prefilling else []
-        if not decoding and not chunks:
-            return None
-        choices = self._choose_drafts(decoding, spare, sum(rows for _, rows in chunks))
-        entries = [self._plan_decoding(request, choice) for request, choice in zip(decoding, choices, strict=True)]
-        drafting = [entry for entry, choice in zip(entries, choices, strict=True) if choice.in_step]
-        entries += [self._plan_chunk(request, rows) for request, rows in chunks]
-        plan = Plan(entries, [entry.slot for entry in drafting], max((entry.drafts for entry in drafting), default=0))
-        return ScheduledBatch(plan, decoding, choices, [(request, rows, request.planned) for request, rows in chunks])
+        chunks = self._chunks(self._prompt_budget(spare, most_decoding)) if self._prefilling else []
+        if decoding and (share := (spare - sum(rows for _, rows in chunks)) // len(decoding)) < self._drafts:
+            for request in decoding:
+                request.room = min(request.room, share)
+        return chunks
 
     def enqueue(self, request: Request) -> None:
         request.phase = Phase.WAITING
         insort(self.waiting, request, key=_by_rank)
 
     def remove(self, request: Request) -> None:
+        if self.tiers and request.visit:
+            self._catch_up(request)
+            self.tiers.end(request.visit)
+            request.visit = None
         if request.phase is Phase.WAITING and request in self.waiting:
             self.waiting.remove(request)
         elif request.slot >= 0:
-            self.running.remove(request)
-            if request.phase is Phase.PREFILL:
-                self._prefilling.remove(request)
-            self._cache.free(request.kv)
-            self._free_slots.append(request.slot)
-            request.slot = -1
+            self._free(request)
         request.phase = Phase.GONE
+
+    def poll_tiers(self) -> bool:
+        """Start the requests whose pages are loaded, and save what is new. True if more may be able to run now."""
+        assert self.tiers is not None
+        news = self.tiers.poll()
+        self.follow_tiers(self.tiers, news)
+        self.tiers.save()
+        return news
+
+    def follow_tiers(self, tiers: TieredCache, news: bool) -> None:
+        for request in list(self.running):
+            if request.phase is Phase.LOADING and news:
+                self._go_on_if_loaded(request)
+            if request.visit and tiers.has_offer(request.visit):
+                self._catch_up(request)
+                tiers.offer(request.visit)
 
     def admit(self) -> None:
         """Give waiting requests their pages, in order, until one doesn't fit.
@@ -101,18 +125,22 @@ class Scheduler:
             return
         filling = [other for other in self.running if other.kv.computed < other.kv.length]
         for request in list(self.waiting):
-            if not self._free_slots:
+            if not self._free_slots and not self.tiers:  # with tiers, the next in line reads ahead
                 break
             if self._still_awaits(request, filling):
                 continue
-            now = _Blocked(request, (len(self.running), len(filling)), [pool.available for pool in self._cache.pools])
+            if request.visit and request.visit.wait_until:
+                filling.append(request)  # for those that share its prompt to wait too
+                continue
+            available = [pool.available for pool in self._cache.pools_of(request.kv)]
+            now = _Blocked(request, (len(self.running), len(filling)), available)
             self.more_to_admit = self._matched >= MATCHED_TOKENS
             if self.more_to_admit or (self._blocked and self._blocked.covers(now)):
                 break
             self._matched += len(request.tokens)
             hit = self._hit_unless_more_is_coming(request, filling)
             if hit is not None:
-                if not self._allocate(request, hit):
+                if not self._asks_tiers(request, hit) and not self._allocate(request, hit):
                     self._blocked = now
                     break
                 filling.append(request)
@@ -139,27 +167,74 @@ class Scheduler:
         request.awaits = next((other for other in ahead if _computes_for(other, request)), None)
         return None if request.awaits else hit
 
-    def _allocate(self, request: Request, hit: int) -> bool:
+    def _asks_tiers(self, request: Request, hit: int) -> bool:
+        """Look a newcomer up. True if it is to wait for the answer."""
+        if not self.tiers or request.visit:
+            return False
+        request.visit = Visit(request.kv, request.remote)
+        if request.prompt_logprobs is None or (request.remote and self._cache.rewinds):  # else every row is computed
+            self.tiers.loader.look_up(request.visit, len(request.tokens), hit)
+        return bool(request.visit.wait_until)
+
+    def _allocate(self, request: Request, own_hit: int) -> bool:
+        hit, lacking = own_hit, list[Place]()
+        if self.tiers and request.visit:
+            hit, lacking = self.tiers.loader.extend(request.visit, request.tokens, own_hit)
         length = end = len(request.tokens)
         spare = 0
         if not request.prefill_only:
             end = max(length, min(length + 2 * self._lookahead, request.end - 1))
             spare = len(self.running)  # or a newcomer would be preempted as soon as it had been computed
         rows = 0 if request.remote else self._executor.limits.rows
-        if not self._cache.allocate(request.kv, hit, length, end, rows, spare):
+        if not self._free_slots or not self._cache.allocate(request.kv, hit, length, end, rows, spare, lacking):
             return False
-        if request.cached_tokens is None:
-            self.admitted.append(request)
-        request.cached_tokens, request.slot = hit, self._free_slots.pop()
+        request.slot = self._free_slots.pop()
         if self._blocked and self._blocked.request is request:
             self._blocked = None
         self.waiting.remove(request)
         insort(self.running, request, key=_by_rank)
+        if self.tiers and request.visit and lacking:
+            request.phase, request.kv.computed = Phase.LOADING, own_hit
+            self.tiers.loader.fill(request.visit, lacking)
+            self._go_on_if_loaded(request)
+        else:
+            self._start(request)
+        return True
+
+    def _go_on_if_loaded(self, request: Request) -> None:
+        assert self.tiers and request.visit
+        filled = self.tiers.loader.is_filled(request.visit)
+        if filled:
+            request.kv.computed = request.kv.hit
+            self._start(request)
+        elif filled is False:  # what did arrive stays cached, for its next hit
+            self.tiers.loader.stop(request.visit)
+            self._free(request)
+            self.enqueue(request)
+
+    def _start(self, request: Request) -> None:
+        if request.cached_tokens is None:
+            self.admitted.append(request)
+        request.cached_tokens = request.kv.hit
+        if self.tiers and request.visit:
+            self.tiers.start(request.visit)
         if request.remote:
             request.phase = Phase.RESERVED
         else:
-            self._start_prefill(request, hit)
-        return True
+            self._start_prefill(request, request.kv.hit)
+
+    def _free(self, request: Request) -> None:
+        self.running.remove(request)
+        if request.phase is Phase.PREFILL:
+            self._prefilling.remove(request)
+        self._cache.free(request.kv)
+        self._free_slots.append(request.slot)
+        request.slot = -1
+
+    def _catch_up(self, request: Request) -> None:
+        """A page is saved with its draft's KV, which may be late for an answer."""
+        if request.phase is Phase.DECODE:
+            self._executor.catch_up(request.slot)
 
     def _start_prefill(self, request: Request, hit: int) -> None:
         request.phase = Phase.PREFILL
@@ -219,11 +294,15 @@ class Scheduler:
         Equal shares would make every prompt of a burst wait for the last.
         """
         wanted = {}
+        scored = SCORED_ROWS if self._cache.layout.replicas > 1 else UNBOUNDED  # all replicas' logits go to one rank
         for request in sorted(
             self._prefilling, key=lambda each: (each.params.priority, len(each.tokens) - each.planned)
         ):
             rows = min(len(request.tokens), request.kv.capacity) - request.planned
-            wanted[request] = rows if request.prompt_logprobs is None else min(rows, SCORED_ROWS)
+            if request.prompt_logprobs is not None:
+                rows = min(rows, SCORED_ROWS, scored)
+                scored -= rows
+            wanted[request] = rows
         first = self._prefilling[0]
         given = {first: min(wanted[first], -(-budget // 4))}
         budget -= given[first]
@@ -233,29 +312,38 @@ class Scheduler:
             budget -= more
         return [(request, rows) for request, rows in given.items() if rows]
 
-    def _choose_drafts(self, decoding: list[Request], spare: int, prompt_rows: int) -> list[DraftChoice]:
-        if not self._policy or not decoding:
-            return [NO_DRAFT] * len(decoding)
-        share = (spare - prompt_rows) // len(decoding)
-        if share < self._drafts:
-            for request in decoding:
-                request.room = min(request.room, share)
-        return self._policy.choose(decoding, prompt_rows)
-
-    def _plan_decoding(self, request: Request, choice: DraftChoice) -> PlanEntry:
+    def plan_decoding(self, request: Request, choice: DraftChoice) -> PlanEntry:
         if choice.copied:
             self._executor.write_tokens(request.slot, request.planned + 1, choice.copied[: choice.length])
         request.planned += 1 + choice.length
         request.in_flight += 1
         return PlanEntry(request.slot, 1, choice.length, True, choice.forced)
 
-    def _plan_chunk(self, request: Request, rows: int) -> PlanEntry:
+    def plan_chunk(self, request: Request, rows: int) -> PlanEntry:
         request.planned += rows
         if last := request.planned == len(request.tokens):
             self._prefilling.remove(request)
             request.phase = Phase.PREFILLED if request.prefill_only else Phase.DECODE
             request.in_flight += 1
         return PlanEntry(request.slot, rows, 0, last, scored=0 if request.prompt_logprobs is None else rows - last)
+
+
+def schedule_together(schedulers: Sequence[Scheduler], policy: DraftPolicy | None) -> ScheduledBatch | None:
+    """One step of all replicas, whose drafts are chosen at once."""
+    grown = [scheduler.grow() for scheduler in schedulers]
+    decoding, most = [request for own in grown for request in own], max(map(len, grown))
+    chunks = [chunk for each, own in zip(schedulers, grown, strict=True) for chunk in each.share_rows(own, most)]
+    if not decoding and not chunks:
+        return None
+    choices = [NO_DRAFT] * len(decoding)
+    if policy and decoding:
+        choices = policy.choose(decoding, sum(rows for _, rows in chunks))
+    chosen = zip(decoding, choices, strict=True)
+    entries = [schedulers[request.kv.replica].plan_decoding(request, choice) for request, choice in chosen]
+    drafting = [entry for entry, choice in zip(entries, choices, strict=True) if choice.in_step]
+    entries += [schedulers[request.kv.replica].plan_chunk(request, rows) for request, rows in chunks]
+    plan = Plan(entries, [entry.slot for entry in drafting], max((entry.drafts for entry in drafting), default=0))
+    return ScheduledBatch(plan, decoding, choices, [(request, rows, request.planned) for request, rows in chunks])
 
 
 def _computes_for(other: Request, request: Request) -> bool:

@@ -11,6 +11,7 @@ from twostroke.golden.table import (
     UNNAMED_DRAFT,
     AcceptanceCurve,
     Row,
+    base_key,
     draft_key,
     list_cells,
     load_rows,
@@ -43,6 +44,10 @@ class Golden:
         if self.forced_length is not None:
             return self.forced_length
         return self.prior(thinking).get(draft_length) or self.prior()[draft_length]
+
+    @property
+    def of_sibling(self) -> bool:
+        return _sibling(self.rows.values()) is not None
 
     @property
     def label(self) -> str:
@@ -90,7 +95,7 @@ def draft_names(draft: str) -> list[str]:
         return []
     if draft == "auto":
         return ["mtp"]
-    if draft in ("mtp", "lookup"):
+    if draft in ("mtp", "dspark", "lookup"):
         return [draft]
     folder = Path(draft).expanduser()
     config = read_config(folder / "config.json") if folder.is_dir() else {}
@@ -101,21 +106,19 @@ def draft_names(draft: str) -> list[str]:
 
 def _select(table: list[Row], settings: Settings, *, required: bool) -> Golden:
     model = settings.golden_model or settings.model
-    candidates = _rows_of(table, model)
-    drafts = sorted({draft_key(row.draft) for row in candidates})
+    variants = _variants(table, model)
+    if settings.draft == "auto" and not (settings.golden_draft or settings.golden_model):
+        # Only a model's own rows make `auto` fetch a sibling.
+        variants[1:] = [[row for row in variant if "/" not in row.draft] for variant in variants[1:]]
     wanted = [draft_key(settings.golden_draft)] if settings.golden_draft else draft_names(settings.draft)
-    if settings.draft == "auto" and not settings.golden_draft and (sibling := _sibling(candidates)):
-        wanted.append(draft_key(sibling))
-    wanted[:0] = [name for name in drafts if "/" in name and model_key(name) in wanted[:1]]
-    draft = next((name for name in (*wanted, UNNAMED_DRAFT) if wanted and name in drafts), None)
-    if draft is None and settings.golden_model and not settings.golden_draft and len(drafts) == 1:
-        draft = drafts[0]  # a borrowed row stands in for whatever draft runs here
-    rows = {row.thinking: row for row in candidates if draft_key(row.draft) == draft}
+    chosen = (_rows_of_draft(variant, wanted, settings) for variant in variants)
+    rows = next(filter(None, chosen), dict[bool, Row]())
 
     # InferenceX's own default is thinking on.
     thinking = True in rows if settings.thinking is None else settings.thinking == "on"
     if required and thinking not in rows:
-        asked = f"draft {draft or (wanted[0] if wanted else 'none')}"
+        drafts = [draft_key(row.draft) for row in rows.values()] or wanted or ["none"]
+        asked = f"draft {drafts[0]}"
         if settings.thinking is not None:
             asked += f", thinking {on_off(thinking)}"
         raise UserError(
@@ -124,6 +127,23 @@ def _select(table: list[Row], settings: Settings, *, required: bool) -> Golden:
             f"Cells that exist: {_cells_near(table, settings)}"
         )
     return Golden(rows, thinking)
+
+
+def _rows_of_draft(candidates: list[Row], names: list[str], settings: Settings) -> dict[bool, Row]:
+    """Of one model's rows, those of the launch's draft, by thinking mode."""
+    drafts, wanted = sorted({draft_key(row.draft) for row in candidates}), list(names)
+    if settings.draft == "auto" and not settings.golden_draft:
+        if sibling := _sibling(candidates):
+            wanted.append(draft_key(sibling))
+        elif drafts == ["dspark"]:  # the checkpoint's own, which it has in place of MTP
+            wanted.append("dspark")
+    if len(names) > 1:  # a head: MiniMax-M3-EAGLE3-GQA takes eagle3-gqa before eagle3
+        wanted[1:1] = sorted((name for name in drafts if base_key(names[0]).endswith(f"-{name}")), key=len)[::-1]
+    wanted[:0] = [name for name in drafts if "/" in name and model_key(name) in wanted[:1]]
+    draft = next((name for name in (*wanted, UNNAMED_DRAFT) if wanted and name in drafts), None)
+    if draft is None and settings.golden_model and not settings.golden_draft and len(drafts) == 1:
+        draft = drafts[0]  # a borrowed row stands in for whatever draft runs here
+    return {row.thinking: row for row in candidates if draft_key(row.draft) == draft}
 
 
 def _forced_length(lengths: list[int], table: list[Row], settings: Settings) -> float:
@@ -141,5 +161,13 @@ def _rows_of(table: Iterable[Row], model: str) -> list[Row]:
     return [row for row in table if model_key(row.model) == model_key(model)]
 
 
+def _variants(table: list[Row], model: str) -> list[list[Row]]:
+    """The rows under this very name, under the name without its quantization, and under each other quantized one."""
+    base = base_key(model)
+    names = [model_key(model), base, *(model_key(row.model) for row in table if base_key(row.model) == base)]
+    return [[row for row in table if model_key(row.model) == name] for name in dict.fromkeys(names)]
+
+
 def _cells_near(table: list[Row], settings: Settings) -> str:
-    return list_cells(_rows_of(table, settings.golden_model or settings.model) or table)
+    variants = _variants(table, settings.golden_model or settings.model)
+    return list_cells([row for variant in variants for row in variant] or table)

@@ -19,6 +19,9 @@ SHIPPED_TABLE = Path(__file__).with_name("table.yaml")
 AcceptanceCurve = Mapping[int, float]  # draft length -> tokens emitted per verification, the target's own included
 UNNAMED_DRAFT = "any"  # for a file that doesn't say which draft it measured
 
+_PRECISION = r"(nv|mx)?fp[468]|(bf|fp)16|int[48]|w\d+a(fp)?\d+|\d-?bit|awq|gptq|autoround|quantized"
+_QUANTIZED = re.compile(rf"[-_.]({_PRECISION})([-_.]({_PRECISION}|dynamic|static|block|pertensor|[gv]\d+|\d+g))*$")
+
 
 def _curve(cells: Any, what: str) -> AcceptanceCurve:
     if not isinstance(cells, dict) or not cells:
@@ -66,6 +69,11 @@ def model_key(model: str) -> str:
     if cached := re.search(r"models--.+?--([^/]+)/snapshots/", model):
         return cached[1].casefold()
     return model.strip().rstrip("/").rsplit("/", 1)[-1].casefold()
+
+
+def base_key(model: str) -> str:
+    """One key for a model and its quantized variants, such as GLM-5.2 and GLM-5.2-FP8."""
+    return _QUANTIZED.sub("", model_key(model))
 
 
 def draft_key(draft: str) -> str:

@@ -12,6 +12,7 @@ from twostroke.cluster.kv_transfer.connector import Broken, KVConnector, Sent, T
 from twostroke.cluster.member import Outbox
 from twostroke.cluster.settings import Settings
 from twostroke.engine.engine import Engine
+from twostroke.engine.kv_cache.tiers.tiered_cache import TieredCache
 from twostroke.engine.request import Phase, Request
 from twostroke.engine.worker import Worker, make_engine, run_worker
 
@@ -27,8 +28,10 @@ class _Handoff:
 
 
 class PrefillWorker(Worker):
-    def __init__(self, engine: Engine, connector: KVConnector, outbox: Outbox) -> None:
-        super().__init__(engine, connector, outbox)
+    def __init__(
+        self, engine: Engine, connector: KVConnector, outbox: Outbox, tiers: TieredCache | None = None
+    ) -> None:
+        super().__init__(engine, connector, outbox, tiers)
         self._handoffs: dict[Request, _Handoff] = {}  # whose turn it is to send comes first
         layout = engine.cache.layout
         # States count for nothing here: they are small, or else seldom kept.
@@ -44,17 +47,18 @@ class PrefillWorker(Worker):
 
     def step(self) -> None:
         super().step()
-        in_flight: Counter[tuple[str, ...]] = Counter()
+        in_flight: Counter[tuple[int, tuple[str, ...]]] = Counter()  # by the sending replica, and its peer
         for request, handoff in list(self._handoffs.items()):
             if request.phase is Phase.GONE:
                 del self._handoffs[request]
                 self.connector.cancel(request.key)
             else:
-                in_flight[handoff.peer] += handoff.in_flight
+                in_flight[request.kv.replica, handoff.peer] += handoff.in_flight
         turns = list(self._handoffs.items())
         for request, handoff in turns:  # it grows, so that each sends a chunk in turn
-            if in_flight[handoff.peer] < self.connector.capacity and (chunk := self._next_chunk(request, handoff)):
-                in_flight[handoff.peer] += self._send(request, handoff, chunk)
+            way = request.kv.replica, handoff.peer
+            if in_flight[way] < self.connector.capacity and (chunk := self._next_chunk(request, handoff)):
+                in_flight[way] += self._send(request, handoff, chunk)
                 self._handoffs[request] = self._handoffs.pop(request)
                 turns.append((request, handoff))
 
@@ -73,7 +77,7 @@ class PrefillWorker(Worker):
 
     def _next_chunk(self, request: Request, handoff: _Handoff) -> m.KVChunk | None:
         cache, kv, start = self.engine.cache, request.kv, handoff.position
-        if handoff.packed or not kv.tables:
+        if handoff.packed or not kv.tables or request.phase is Phase.LOADING:
             return None
         first = max(start, cache.first_needed(kv))
         end = first + self._chunk_tokens
@@ -86,6 +90,7 @@ class PrefillWorker(Worker):
         executor, size = self.engine.executor, self.engine.executor.payload_bytes(chunk)
         handoff.position, handoff.packed = chunk.end, chunk.first_token is not None
         handoff.in_flight += size
+        self.outbox.flush()  # a first token doesn't wait for the packing
         pages = list(self.engine.cache.pages_of(request.kv, chunk.segments))
         self.connector.save(handoff.peer, chunk, executor.pack(pages, request.slot if handoff.packed else None))
         if handoff.packed:

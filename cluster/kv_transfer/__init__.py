@@ -1,1 +1,1 @@
-"""Moving KV between workers: the connector, and the link that implements it over torch.distributed."""
+"""Moving KV between workers: the connector, and the link that implements it over CUDA IPC, NCCL or Gloo."""

@@ -1,4 +1,7 @@
-"""The KV connector: what moves segments of KV out of a worker and into one, as its state machine sees it."""
+"""The KV connectors: what moves KV out of a worker and into one, as its state machine sees it.
+
+A link takes a request's pages to another worker. A tier keeps pages under their hashes, for any request.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +9,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from twostroke.cluster.messages import Key, KVChunk
+from twostroke.cluster.kv_transfer.tier_orders import TierOrder, TierResult
+from twostroke.cluster.messages import Key, KVChunk, TierName
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,3 +50,15 @@ class KVConnector(Protocol):
         """Drop this attempt's chunks that have not left yet."""
 
     def disconnect(self, peers: Iterable[str]) -> None: ...
+
+
+class TierConnector(Protocol):
+    """No call waits. Every order ends in one result, unless the tier hangs. Reads keep their order, as do writes."""
+
+    name: TierName
+
+    def submit(self, order: TierOrder, payload: Tensor | None = None) -> None:
+        """A payload is the keys' pages, in order, as `Executor.pack` gives them."""
+
+    def poll(self) -> list[tuple[TierResult, Tensor | None]]:
+        """A load's result comes with a payload, which has zeros for what was not found."""

@@ -1,9 +1,10 @@
-"""The connector between prefill and decode: one standalone process group and one thread for each peer.
+"""The connector between prefill and decode: one group of two and one thread for each peer.
 
 A payload is announced over ZMQ, and only then is a receive of that size posted, into a buffer of its own. An idle link
 therefore has nothing that could time out, and a late write reaches no page. A link that fails is never used again.
 """
 
+import contextlib
 import itertools
 import logging
 import queue
@@ -18,7 +19,8 @@ import zmq
 from torch import Tensor
 
 from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent, TransferEvent
-from twostroke.cluster.kv_transfer.process_group import RECEIVER, SENDER, LinkGroup, MirroredStore, form_group
+from twostroke.cluster.kv_transfer.process_group import LinkGroup, form_group, own_stream
+from twostroke.cluster.kv_transfer.rendezvous import RECEIVER, SENDER, MirroredStore
 from twostroke.cluster.messages import Announcement, Key, KVChunk, Rendezvous
 from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
@@ -26,11 +28,14 @@ from twostroke.cluster.wire import send
 
 log = logging.getLogger(__name__)
 
+CLOSED = "closed"  # the key that an end tells last, so that the other need not wait for a timeout
+CLOSING_MILLISECONDS = 1000  # for it to leave
+
 Outgoing = tuple[Tensor, "torch.cuda.Event | None"]  # a payload, and the event after which it is filled
 
 
 class _Link:
-    """One process group's thread. Everything that it is given ends in exactly one event, or was cancelled."""
+    """One group's thread. Everything that it is given ends in exactly one event, or was cancelled."""
 
     def __init__(self, end: "LinkConnector", name: str, peer: str) -> None:
         self.name = name
@@ -44,11 +49,17 @@ class _Link:
         self._sequence = 0
 
     def abandon(self) -> None:
+        """What is queued is let go here, since the thread may be in a wait that only its timeout ends."""
         self.store.abandon()
+        with contextlib.suppress(queue.Empty):
+            while item := self.queue.get_nowait():
+                chunk, order = item
+                if isinstance(order, Announcement) or self._end.take_outgoing(chunk, order):
+                    self._end.emit(Broken((chunk.request, chunk.attempt)))
         self.queue.put(None)
 
     def _run(self) -> None:
-        with self._end.network.socket(zmq.PUSH) as self._socket:
+        with self._end.network.socket(zmq.PUSH) as self._socket, own_stream(self._end.device):
             while (item := self.queue.get()) is not None:
                 chunk, order = item
                 try:
@@ -58,22 +69,28 @@ class _Link:
                         self._send(chunk, order)
                 except Exception as error:  # torch, the sockets and the allocator each have their own
                     if not self.store.abandoned:
-                        log.warning("request %s: the KV link with %s failed: %.200s", chunk.request, self.peer, error)
-                    self._end.retire(self)
-                    self._end.emit(Broken((chunk.request, chunk.attempt)))
-        if self._group is not None:
-            self._group.close()
+                        reason = str(error)  # a log record that kept the error would keep the payload
+                        log.warning("request %s: the KV link with %s failed: %.200s", chunk.request, self.peer, reason)
+                    self._end.retire(self, Broken((chunk.request, chunk.attempt)))
+            # Both this worker and the peer have heard of the end before the group closes, which may take long.
+            self._socket.linger = CLOSING_MILLISECONDS
+            self.store.tell(CLOSED)
+            if self._group is not None:
+                self._group.close()
 
     def _send(self, chunk: KVChunk, ticket: int) -> None:
         if (outgoing := self._end.take_outgoing(chunk, ticket)) is None:
             return
+        payload, filled = outgoing
+        if filled is not None:  # first, so that the receiver never waits for this worker's step
+            self.store.poll(filled.query)
         self._connect()
-        size = outgoing[0].numel()
+        size = payload.numel()
         send(self._socket, [Announcement(self.name, self._end.addresses[0], self._sequence, size, chunk)])
         self._sequence += 1
         self._group = self._group or self._form(SENDER)
         if size:
-            self._group.send(*outgoing)
+            self._group.send(payload)
         self._end.emit(Sent(chunk, size))
 
     def _receive(self, announced: Announcement) -> None:
@@ -85,7 +102,7 @@ class _Link:
         self._sequence += 1
         self._connect()
         self._group = self._group or self._form(RECEIVER)
-        self._end.wait_for_room()
+        self._end.wait_for_room(self.store)
         payload = self._group.receive(size) if size else torch.empty(0, dtype=torch.uint8)
         self._end.emit(Received(announced.chunk, payload))
 
@@ -96,7 +113,10 @@ class _Link:
             self._end.network.connect(self._socket, self.peer)
 
     def _form(self, rank: int) -> LinkGroup:
-        return form_group(self.store, rank, self._end.gloo_device, self._end.device, self._end.timeout)
+        group = form_group(self.store, rank, self._end.gloo_device, self._end.device)
+        if self._end.device.type == "cuda":
+            log.info("the KV link with %s uses %s", self.peer, group.name)
+        return group
 
     def _publish(self, key: str, value: bytes) -> None:
         send(self._socket, [Rendezvous(self.name, key, value)])
@@ -165,10 +185,12 @@ class LinkConnector:
     def take_outgoing(self, chunk: KVChunk, ticket: int) -> Outgoing | None:
         return self._outgoing.get((chunk.request, chunk.attempt), {}).pop(ticket, None)
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, store: MirroredStore) -> None:
         """A worker in a long step holds its senders up, rather than gather their payloads."""
         with self._polled:
-            self._polled.wait_for(lambda: self._unpolled_bytes < self.capacity)
+            self._polled.wait_for(lambda: store.abandoned or self._unpolled_bytes < self.capacity)
+        if store.abandoned:
+            raise RuntimeError("the link was given up")
 
     def emit(self, event: TransferEvent) -> None:
         with self._polled:
@@ -176,11 +198,15 @@ class LinkConnector:
             self._unpolled_bytes += event.payload.numel() if isinstance(event, Received) else 0
         self._wake()
 
-    def retire(self, link: _Link) -> None:
+    def retire(self, link: _Link, cause: Broken | None = None) -> None:
         with self._lock:
+            if cause:
+                self.emit(cause)
             if self._links.get(link.peer) is link:
                 del self._links[link.peer]
                 link.abandon()
+        with self._polled:
+            self._polled.notify_all()
 
     def _open(self, name: str, peer: str) -> _Link:
         self.disconnect([peer])
@@ -195,9 +221,14 @@ class LinkConnector:
                     if isinstance(message, Announcement):
                         self._on_announcement(message)
                     elif isinstance(message, Rendezvous):
-                        for link in self._links.values():
-                            if link.name == message.link:
-                                link.store.learn(message.key, message.value)
+                        self._on_rendezvous(message)
+
+    def _on_rendezvous(self, entry: Rendezvous) -> None:
+        for link in [link for link in self._links.values() if link.name == entry.link]:
+            if entry.key == CLOSED:
+                self.retire(link)
+            else:
+                link.store.learn(entry.key, entry.value)
 
     def _on_announcement(self, announced: Announcement) -> None:
         link, chunk = self._links.get(announced.sender), announced.chunk

@@ -110,7 +110,7 @@ def confidence_bin(confidence: float) -> int:
 class AcceptanceEstimate:
     """One request's acceptance by depth, drawn towards that of all requests while its own trials are few."""
 
-    __slots__ = ("_bias", "hits", "overall", "trials")
+    __slots__ = ("_bias", "hits", "latest", "overall", "trials")
 
     DECAY = 0.96
 
@@ -118,6 +118,7 @@ class AcceptanceEstimate:
         self.overall = overall
         self.hits = [0.0] * len(overall.by_depth.means)
         self.trials = [0.0] * len(self.hits)
+        self.latest: list[float] = []  # the calibrated confidences of its last drafts, until a plan has used them
         self._bias = 0.0  # how much better than its confidence says the head does on this request
 
     def rate(self, depth: int) -> float:

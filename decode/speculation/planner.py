@@ -29,6 +29,7 @@ PROBE_EVERY = 32  # steps between two that draft more than seems to pay, to find
 UNLIKELY = 0.3  # a first draft accepted against such odds brings the next probe forward
 LONG_MATCH_RATE = 0.8  # a match that goes on this often is taken without asking the head
 LOOK_AHEAD = 3  # rows
+DEALT_BATCH = 8  # requests. With fewer, a GPU's rows cost next to nothing, and one step says little of the next
 # Weighing a large batch's drafts costs the host a few percent of a step. Where they gain less, it rests between plans.
 LARGE_BATCH, SLIGHT_GAIN, REST_STEPS = 8, 1.03, 7
 
@@ -58,12 +59,17 @@ def fixed_choice(request: Request, length: int, lookups: LookupRecord | None) ->
 
 
 class Planner:
-    """A `DraftPolicy` for a head. It plans from averages alone, so it suits the overlapped loop."""
+    """A `DraftPolicy` for a head. It plans before the head has drafted, so it suits the overlapped loop.
+
+    It goes by averages. But if it `deals`, it plans only how many drafts a batch verifies, by the last step's
+    confidences, and the device gives the rows to this step's likeliest. The idea is from DeepSeek's DSpark paper.
+    """
 
     needs_tokens = False
 
-    def __init__(self, costs: Costs, golden: Golden, longest: int) -> None:
+    def __init__(self, costs: Costs, golden: Golden, longest: int, deals: bool = False) -> None:
         self.longest = longest
+        self._deals = deals
         self._costs = costs
         self._priors = {mode: golden.prior(mode) for mode in THINKING_MODES}
         self._alarm = DriftAlarm(golden)
@@ -89,7 +95,10 @@ class Planner:
     def observe(self, request: Request, choice: DraftChoice, run: list[int]) -> None:
         accepted = len(run) - 1
         if choice.in_step and request.params.draft_length is None:
-            self._learn(request, [depth < accepted for depth in range(min(accepted + 1, choice.length))])
+            if hits := [depth < accepted for depth in range(min(accepted + 1, choice.length))]:
+                self._learn(request, hits, choice.confidences)
+            estimate = self._estimate(request)
+            estimate.latest = [estimate.calibrated(*each) for each in enumerate(choice.confidences or ())]
 
     def timed(self, choices: Sequence[DraftChoice], seconds: float) -> None:
         if not self._all_planned:
@@ -108,7 +117,8 @@ class Planner:
     def _choose(self, batch: list[Request], requests: int, other_rows: int) -> list[DraftChoice]:
         """Choices for `batch`, in a step where `requests` decode in all, beside `other_rows` rows of other work."""
         rooms = [useful_room(request) for request in batch]
-        survival = self._survival(batch)
+        dealt = self._deals and len(batch) >= DEALT_BATCH
+        survival = self._survival(batch, dealt)
         survival[np.arange(self.longest) >= np.array(rooms)[:, None]] = 0
         rows = requests + other_rows
         table = self._costs.step.table(rows + survival.size)
@@ -135,18 +145,24 @@ class Planner:
             for _ in range(-(-len(batch) // 8)):
                 self._turn += 1
                 lengths[self._turn % len(batch)] += 1
-        return [
-            DraftChoice(min(length, room), in_step=True) if length and room > 0 else NO_DRAFT
-            for length, room in zip(lengths, rooms, strict=True)
-        ]
+        lengths = [max(min(length, room), 0) for length, room in zip(lengths, rooms, strict=True)]
+        if dealt and (most := max(lengths)):
+            return [
+                DraftChoice(min(most, room), in_step=True, share=length) if room > 0 else NO_DRAFT
+                for length, room in zip(lengths, rooms, strict=True)
+            ]
+        return [DraftChoice(length, in_step=True) if length else NO_DRAFT for length in lengths]
 
-    def _survival(self, batch: list[Request]) -> np.ndarray:
+    def _survival(self, batch: list[Request], dealt: bool) -> np.ndarray:
         """[requests, longest]: `AcceptanceEstimate.rate`, for all at once, multiplied along the depths."""
         estimates = [self._estimate(request) for request in batch]
         hits = np.array([estimate.hits for estimate in estimates])
         trials = np.array([estimate.trials for estimate in estimates])
         priors = np.array([estimate.overall.by_depth.means for estimate in estimates])
-        return np.cumprod((hits + PRIOR_TRIALS * priors) / (trials + PRIOR_TRIALS), axis=1)
+        rates = (hits + PRIOR_TRIALS * priors) / (trials + PRIOR_TRIALS)
+        for own, estimate in zip(rates, estimates, strict=True) if dealt else ():
+            own[: len(estimate.latest)], estimate.latest = estimate.latest, []
+        return np.cumprod(rates, axis=1)
 
     def _estimate(self, request: Request) -> AcceptanceEstimate:
         if request.acceptance is None:

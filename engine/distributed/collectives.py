@@ -1,35 +1,85 @@
-"""The collectives between one worker's ranks."""
+"""The collectives between one worker's ranks. Those that take `kernels` are part of a step's recording."""
 
-import os
-from datetime import timedelta
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from twostroke.cluster.parallel import ParallelLayout
 from twostroke.cluster.settings import Settings
 from twostroke.kernels.interface import Kernels
 
+if TYPE_CHECKING:
+    from twostroke.engine.distributed.one_shot import OneShot
+
 
 class Ranks:
-    """`host` is a Gloo group, and `gpus` an NCCL group where the ranks have GPUs. One rank alone needs neither."""
+    """`host` is a Gloo group, and `gpus` an NCCL group where the ranks have GPUs. One rank alone needs neither.
 
-    def __init__(self, rank: int = 0, size: int = 1, host: Any = None, gpus: Any = None, ordered: bool = True) -> None:
-        self.rank, self.size, self.first = rank, size, rank == 0
+    If they are `exact`, ranks split outputs and never a sum, so together they give the bits of a single rank.
+    """
+
+    def __init__(
+        self,
+        rank: int = 0,
+        layout: ParallelLayout = ParallelLayout(),
+        host: Any = None,
+        gpus: Any = None,
+        exact: bool = True,
+    ) -> None:
+        self.rank, self.size, self.first, self.layout, self.exact = rank, layout.tp, rank == 0, layout, exact
         self._host, self._group = host, gpus or host
-        # A library's all-reduce adds each part of a buffer in another order, so a row's sum would depend on its batch.
-        self._ordered = ordered and size > 2
+        self.one_shot: OneShot | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, rank: int, host: Any = None, gpus: Any = None) -> "Ranks":
+        gpu_kernels = gpus is not None or settings.kernels == "gpu"
+        return cls(rank, settings.layout(), host, gpus, exact=settings.reproducible or not gpu_kernels)
+
+    @property
+    def of_request(self) -> "Ranks":
+        """Those that share a request's KV, and all the weights but the routed experts."""
+        return ALONE if self.layout.dp_attention else self
 
     def all_reduce(self, kernels: Kernels, x: Tensor) -> None:
-        """Replace contiguous `x` by its sum over the ranks, the same bits on each."""
+        """Replace contiguous `x` by its sum over the ranks: the same bits on each, but they depend on the batch."""
         if self.size > 1:
             kernels.call(partial(self._all_reduce, x))
 
-    def all_gather(self, kernels: Kernels, own: Tensor, out: Tensor) -> None:
-        """Put the ranks' equal runs of columns side by side in `out`, which may end before the last does."""
-        kernels.call(partial(self._all_gather, own, out))
+    def all_gather(self, kernels: Kernels, own: Tensor, out: Tensor, widths: Sequence[int] = ()) -> None:
+        """Put the ranks' columns side by side in `out`. Without `widths` they are equal, and `out` may end early."""
+        if len(set(widths)) > 1:
+            kernels.call(partial(self.exchange, [own] * self.size, out.split(list(widths), dim=1)))
+        else:
+            kernels.call(partial(self._gather_columns, own, out))
+
+    def gather_rows(self, own: Tensor, out: Tensor) -> None:
+        """Put the ranks' equal runs of rows one after another in contiguous `out`."""
+        self._group._allgather_base(out, own.contiguous()).wait()
+
+    def gathered(self, own: Tensor) -> Tensor:
+        """[ranks, *own.shape]"""
+        out = own.new_empty(self.size, *own.shape)
+        self.gather_rows(own.flatten(), out.view(-1))
+        return out
+
+    def all_to_all(self, x: Tensor, out: Tensor) -> None:
+        """Both are contiguous, with an equal run of rows for each rank: to it in `x`, and from it in `out`."""
+        self._group.alltoall_base(out, x, [], []).wait()
+
+    def swap(self, sent: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Send each rank its tensor, and get one from each: flat, with so many elements."""
+        out = sent[0].new_empty(sum(sizes))
+        flat = torch.cat([each.flatten() for each in sent])
+        self._group.alltoall_base(out, flat, list(sizes), [each.numel() for each in sent]).wait()
+        return out.split(list(sizes))
+
+    def exchange(self, sent: Sequence[Tensor], into: Sequence[Tensor]) -> None:
+        """`swap`, into tensors of any strides."""
+        for out, found in zip(into, self.swap(sent, [each.numel() for each in into]), strict=True):
+            out.copy_(found.view(out.shape))
 
     def broadcast(self, x: Tensor) -> None:
         """Give every rank the first one's contiguous `x`."""
@@ -42,53 +92,23 @@ class Ranks:
         """Each rank's value."""
         if self.size == 1:
             return [value]
-        return [int(part) for part in self._gather(self._host, torch.tensor([value]))]
+        values = torch.empty(self.size, dtype=torch.int64)
+        self._host._allgather_base(values, torch.tensor([int(value)])).wait()
+        return values.tolist()
 
     def _all_reduce(self, x: Tensor) -> None:
-        if not self._ordered:
+        if self.one_shot and self.one_shot.takes(x):
+            self.one_shot(x)
+        else:
             self._group.allreduce([x]).wait()
+
+    def _gather_columns(self, own: Tensor, out: Tensor) -> None:
+        parts, width = self.gathered(own), own.shape[1]
+        if out.shape[1] == self.size * width:
+            out.unflatten(1, (self.size, width)).copy_(parts.transpose(0, 1))
             return
-        total, *others = self._gather(self._group, x)
-        total = total.float()
-        for part in others:
-            total += part
-        x.copy_(total)
-
-    def _all_gather(self, own: Tensor, out: Tensor) -> None:
-        parts = self._gather(self._group, own.contiguous())
-        for part, columns in zip(parts, out.split(own.shape[1], dim=1), strict=False):
+        for part, columns in zip(parts, out.split(width, dim=1), strict=False):
             columns.copy_(part[:, : columns.shape[1]])
-
-    def _gather(self, group: Any, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(self.size, *x.shape))
-        group.allgather([parts], [x]).wait()
-        return parts
 
 
 ALONE = Ranks()
-
-
-def init_group(settings: Settings, rank: int, place: str, on_gpu: bool) -> Ranks:
-    """Form groups of the worker's own, through a file at `place` that is not needed afterwards."""
-    store, timeout = dist.FileStore(place, -1), timedelta(seconds=settings.start_timeout)
-    store.set_timeout(timeout)
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout, options._threads = timeout, 1
-    host = dist.ProcessGroupGloo(dist.PrefixStore("host", store), rank, settings.tp, options)  # type: ignore[call-overload]
-    gpus = _init_gpu_group(dist.PrefixStore("gpus", store), rank, settings.tp, timeout) if on_gpu else None
-    ranks = Ranks(rank, settings.tp, host, gpus, ordered=settings.reproducible or not on_gpu)
-    ranks.collect(rank)  # once this returns, every rank has done with the file
-    return ranks
-
-
-def _init_gpu_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")  # it polls the store
-    torch.cuda.set_device(rank)
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
-    # NCCL connects at its first collective, which must not be one that a CUDA graph is capturing.
-    group.allreduce([torch.zeros(1, device=torch.device("cuda", rank))]).wait()
-    torch.cuda.synchronize()
-    return group

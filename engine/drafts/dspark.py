@@ -5,6 +5,7 @@ from the slot's length on, where `extend` later overwrites it.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,12 +15,15 @@ from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.markov import MarkovHead
 from twostroke.engine.drafts.spec import DsparkSpec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
-from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache, lay_out
+from twostroke.engine.kv_cache.storage import CachedLayer, Caches
+from twostroke.engine.models.compressed_attention import CompressedAttention
 from twostroke.engine.models.layers import DecoderLayer
+from twostroke.engine.models.spec import StreamsSpec
+from twostroke.engine.models.streams import Connection, StreamLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
-from twostroke.kernels.interface import LENGTH, Rows
+from twostroke.kernels.interface import Rows
 
 
 class Dspark:
@@ -30,27 +34,34 @@ class Dspark:
     def __init__(self, load: WeightLoader, spec: DsparkSpec, target: Transformer) -> None:
         self.kernels, self.spec, self.aux_layers, self.block = load.kernels, spec, spec.aux_layers, spec.block
         self.feature_width = len(spec.aux_layers) * target.hidden_size
-        self.embedding = embedding(load, "embed_tokens.weight", target)
-        self.projection = load.whole("fc", spec.hidden, self.feature_width)
+        self.embedding = embedding(load, f"{spec.prefix}embed_tokens.weight", target)
+        self.layers = self._load_layers(load)
+        last = spec.prefix and f"{spec.prefix}{len(spec.layers) - 1}."  # a checkpoint's own keeps its heads there
+        self.norm = load.norm(f"{last}norm")
+        self.vocabulary = DraftVocabulary(
+            load, f"{last}lm_head.weight", offset_token_ids(load, spec.vocab, target), target
+        )
+        self.markov = MarkovHead(load, last, spec, self.vocabulary, target.vocab_size) if spec.markov_rank else None
+        inputs, name = spec.hidden + spec.markov_rank * spec.confidence_with_markov, f"{last}confidence_head.proj"
+        self.confidence = load.whole(name, 1, inputs, bias=not spec.prefix) if spec.confidence else None
+
+    def _load_layers(self, load: WeightLoader) -> Sequence[DecoderLayer]:
+        self.projection = load.whole("fc", self.spec.hidden, self.feature_width)
         self.context_norm = load.norm("hidden_norm")
-        self.layers = [DecoderLayer(load, f"layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
-        self.norm = load.norm("norm")
-        self.vocabulary = DraftVocabulary(load, "lm_head.weight", offset_token_ids(load, spec.vocab, target), target)
-        self.markov = MarkovHead(load, spec, self.vocabulary, target.vocab_size) if spec.markov_rank else None
-        inputs = spec.hidden + spec.markov_rank * spec.confidence_with_markov
-        self.confidence = load.whole("confidence_head.proj", 1, inputs, bias=True) if spec.confidence else None
+        return [DecoderLayer(load, f"layers.{index}.", layer) for index, layer in enumerate(self.spec.layers)]
 
     @property
     def cached_layers(self) -> Sequence[CachedLayer]:
-        return [layer.attention for layer in self.layers]
+        return [each for layer in self.layers for each in layer.attention.cached_layers]
 
-    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: Caches, work: Workspace) -> None:
         context = work.take("residual", len(rows), self.spec.hidden)
         self.kernels.linear(features, self.projection, context)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer.attention.write(context, self.context_norm, rows, cache, work)
+        for layer in self.layers:
+            write = layer.attention.keep if isinstance(layer.attention, CompressedAttention) else layer.attention.write
+            write(context, self.context_norm, rows, caches, work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
+    def propose(self, rows: DraftRows, depth: int, caches: Caches, work: Workspace) -> None:
         kernels, spec, count = self.kernels, self.spec, len(rows.slots)
         if depth >= spec.most_drafts:
             raise ValueError(f"a block of {spec.block} gives no more than {spec.most_drafts} drafts")
@@ -59,8 +70,10 @@ class Dspark:
         block_starts = work.column("block starts", len(rows.last_features))  # by slot
         if depth == 0:
             used = count * spec.block
-            self._run_block(self._lay_out_block(rows, block_starts, caches, work), caches, work, block_hidden[:used])
-            self.vocabulary.output.forward(block_hidden[:used], block_logits[:used])
+            block = self._lay_out_block(rows, block_starts, caches, work)
+            self.vocabulary.output.forward(
+                self._run_block(block, caches, work, block_hidden[:used]), block_logits[:used]
+            )
 
         batch, index = rows.lay_out(work, depth, caches), work.column("block index", count)
         kernels.call(partial(_locate, block_starts, rows.slots, depth + (not spec.from_anchor), index))
@@ -77,39 +90,51 @@ class Dspark:
             kernels.linear(joined[:, : self.confidence.inputs], self.confidence, score)
             kernels.call(partial(_squash, score[:, 0], rows.confidence))
 
-    def _run_block(self, block: Rows, caches: Sequence[LayerCache], work: Workspace, hidden: Tensor) -> None:
+    def _run_block(self, block: Rows, caches: Caches, work: Workspace, hidden: Tensor) -> Tensor:
+        """Write the states that the small heads read to `hidden`, and give those for the output layer."""
         x = work.take("residual", len(block), self.spec.hidden)
         self.kernels.gather(self.embedding, block.tokens, x)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer.forward(x, block, cache, work)
+        for layer in self.layers:
+            layer.forward(x, block, caches, work)
         self.kernels.norm(x, self.norm, hidden)
+        return hidden
 
-    def _lay_out_block(
-        self, rows: DraftRows, block_starts: Tensor, caches: Sequence[LayerCache], work: Workspace
-    ) -> Rows:
+    def _lay_out_block(self, rows: DraftRows, block_starts: Tensor, caches: Caches, work: Workspace) -> Rows:
         count, size = len(rows.slots), self.block
-        names = "slots", "offsets", "positions", "horizons", "tokens"
-        slots, offsets, positions, horizons, tokens = (work.column(f"block {name}", count * size) for name in names)
-        slot_mapping = caches[0].table.slot_mapping[: count * size]
-        starts = work.column("block requests", count + 1)
-
-        def spread() -> None:
-            torch.mul(work.counting[: count + 1], size, out=starts)
-            block_starts[rows.slots] = starts[:count]
-            slots.view(count, size).copy_(rows.slots[:, None])
-            # A slot may end before the block does. Such rows are past the context's end, and nobody verifies them.
-            room = rows.state.tokens.shape[1] - 1 - rows.state.fields[rows.slots, LENGTH]
-            torch.minimum(work.counting[:size], room[:, None], out=offsets.view(count, size))
+        last, horizons = rows.state.tokens.shape[1] - 1, work.column("block horizons", count * size)
+        # A slot may end before the block does. Such rows are past the context's end, and nobody verifies them.
+        block = rows.lay_out_runs(work, size, caches, lambda lengths: work.counting[:size].minimum(last - lengths))
 
         def mask() -> None:
-            tokens.view(count, size)[:, 1:].fill_(self.spec.mask_token)
-            horizons.view(count, size).copy_(positions.view(count, size)[:, -1:])
+            block_starts[rows.slots] = block.starts[:count]
+            block.tokens.view(count, size)[:, 1:].fill_(self.spec.mask_token)
+            horizons.view(count, size).copy_(block.positions.view(count, size)[:, -1:])
 
-        block = Rows(rows.state, slots, starts, size, positions, horizons, tokens, slot_mapping)
-        self.kernels.call(spread)
-        lay_out(self.kernels, block, offsets, caches)
         self.kernels.call(mask)
-        return block
+        return replace(block, horizons=horizons)
+
+
+class StreamDspark(Dspark):
+    """DeepSeek-V4's own, which is made of that model's layers."""
+
+    def _load_layers(self, load: WeightLoader) -> Sequence[DecoderLayer]:
+        layers, prefix = self.spec.layers, self.spec.prefix
+        assert isinstance(layers[0].residual, StreamsSpec)
+        self.projection = load.whole(f"{prefix}0.main_proj", self.spec.hidden, self.feature_width)
+        self.context_norm = load.norm(f"{prefix}0.main_norm")
+        self.merge = Connection(load, f"{prefix}{len(layers) - 1}.hc_head", layers[0].residual, writes=False)
+        return [StreamLayer(load, f"{prefix}{index}.", layer) for index, layer in enumerate(layers)]
+
+    def _run_block(self, block: Rows, caches: Caches, work: Workspace, hidden: Tensor) -> Tensor:
+        x, normed = (
+            self.merge.spread(self.embedding, block.tokens, work),
+            work.take("residual", len(block), self.spec.hidden),
+        )
+        for layer in self.layers:
+            layer.forward(x, block, caches, work)
+        self.merge.read(x, work, hidden)
+        self.kernels.norm(hidden, self.norm, normed)
+        return normed
 
 
 def _locate(block_starts: Tensor, slots: Tensor, offset: int, index: Tensor) -> None:

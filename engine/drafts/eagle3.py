@@ -7,7 +7,7 @@ from torch import Tensor
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import Eagle3Spec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary, embedding, offset_token_ids
-from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
+from twostroke.engine.kv_cache.storage import CachedLayer, Caches
 from twostroke.engine.models.layers import DecoderLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
@@ -39,14 +39,14 @@ class Eagle3:
 
     @property
     def cached_layers(self) -> Sequence[CachedLayer]:
-        return [self.layer.attention]
+        return self.layer.attention.cached_layers
 
-    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
+    def extend(self, rows: Rows, features: Tensor, caches: Caches, work: Workspace) -> None:
         x = work.take("residual", len(rows), self.spec.hidden)
         self._project(features, x, work)
-        self._write(x, rows, caches[0], work)
+        self._write(x, rows, caches, work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
+    def propose(self, rows: DraftRows, depth: int, caches: Caches, work: Workspace) -> None:
         kernels, batch = self.kernels, rows.lay_out(work, depth, caches)
         chain = work.take("draft chain", len(rows.last_features), self.spec.hidden)
         x = work.take("residual", len(batch), self.spec.hidden)
@@ -56,10 +56,10 @@ class Eagle3:
             features = work.take("draft features", len(batch), self.feature_width)
             kernels.gather(rows.last_features, rows.slots, features)
             self._project(features, x, work)
-        queries = self._write(x, batch, caches[0], work)
+        queries = self._write(x, batch, caches, work)
         if self.spec.norm_before_residual:
             kernels.norm(x, self.hidden_norm, x)
-        self.layer.finish(queries, x, batch, caches[0], work)
+        self.layer.finish(queries, x, batch, caches, work)
         hidden = work.take("draft hidden", len(batch), self.spec.hidden)
         kernels.norm(x, self.norm, hidden)
         kernels.scatter(hidden if self.spec.feeds_normed else x, rows.slots, chain)
@@ -73,10 +73,10 @@ class Eagle3:
             features = normed
         self.kernels.linear(features, self.projection, out, self.feature_norm)
 
-    def _write(self, x: Tensor, rows: Rows, cache: LayerCache, work: Workspace) -> Tensor:
+    def _write(self, x: Tensor, rows: Rows, caches: Caches, work: Workspace) -> Tensor:
         joined = work.take("draft input", len(rows), 2 * self.spec.hidden)
         left, right = joined.chunk(2, dim=1)
         self.kernels.gather(self.embedding, rows.tokens, left)
         self.kernels.norm(left, self.layer.attention_norm, left)
         self.kernels.norm(x, self.hidden_norm, right)
-        return self.layer.attention.write(joined, None, rows, cache, work)
+        return self.layer.attention.write(joined, None, rows, caches, work)

@@ -7,8 +7,15 @@ from twostroke.checkpoint.defaults import completed, family_of
 from twostroke.cluster.values import check_version, shown
 from twostroke.engine.drafts.spec import DraftSpec, DsparkSpec, Eagle3Spec, ModelSpec, MtpSpec
 from twostroke.engine.models.config import Config
-from twostroke.engine.models.families import FAMILIES, describe, llama, qwen3
-from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MlpSpec
+from twostroke.engine.models.families import FAMILIES, GENERATING, describe, llama, qwen3
+from twostroke.engine.models.spec import (
+    Architecture,
+    AttentionSpec,
+    CompressedAttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    MlpSpec,
+)
 
 HEAD_FORMAT, HEAD_VERSION = "twostroke-draft", 2
 MARKOV_TYPES = ("vanilla", "gated", "rnn")
@@ -28,13 +35,32 @@ def describe_draft(folder: Path, config: Config, target: Architecture, target_co
     if config.get("format") == HEAD_FORMAT and config.get("kind") == "mtp":
         config.whole("version")
         return trained_mtp(folder, Config({**target_config.entries, **config.entries}, config.source), target)
-    if not speculators and family_of(str(config.get("model_type"))) in FAMILIES and classes.endswith("ForCausalLM"):
-        own = describe(Config(completed(dict(config.entries)), config.source))
-        return ModelSpec(folder, own.hidden, own.eps, min(own.vocab, target.vocab), own.layers, own.vocab, own.tied)
+    whole = Config(completed(dict(config.entries)), config.source)
+    if not speculators and family_of(whole.get("model_type")) in FAMILIES and classes.endswith(GENERATING):
+        return _smaller_model(folder, whole, target)
     named = speculators or config.get("kind") or classes or config.get("model_type")
     raise config.fault(
         f"{shown(named)} is not a draft that is supported: an MTP head, EAGLE-3, DSpark or a smaller model"
     )
+
+
+def own_draft(folder: Path, target: Architecture) -> MtpSpec | DsparkSpec | None:
+    """The draft that the target's config says is inside its checkpoint."""
+    sizes = target.hidden, target.eps, target.vocab
+    if own := target.dspark:
+        return DsparkSpec(
+            *(folder, *sizes, own.layers, own.aux_layers, own.block, own.mask_token),
+            from_anchor=True,
+            markov_rank=own.markov_rank,
+            markov_type="vanilla",
+            confidence=True,
+            confidence_with_markov=True,
+            prefix="mtp.",
+        )
+    if mtp := target.mtp:
+        more = mtp.names, target.norm_offset, mtp.shares_selection
+        return MtpSpec(folder, *sizes, (mtp.layer,), mtp.prefixes[0], False, *more)
+    return None
 
 
 def trained_mtp(folder: Path, config: Config, target: Architecture) -> MtpSpec:
@@ -43,6 +69,16 @@ def trained_mtp(folder: Path, config: Config, target: Architecture) -> MtpSpec:
     layer = LayerSpec(attention, MlpSpec(config.whole("intermediate_size")))
     vocab = config.whole("draft_vocab_size", high=target.vocab)
     return MtpSpec(folder, target.hidden, target.eps, vocab, (layer,), recall=config.switch("recall"))
+
+
+def _smaller_model(folder: Path, config: Config, target: Architecture) -> ModelSpec:
+    own = describe(config)
+    if any(isinstance(layer.attention, DeltaNetSpec | CompressedAttentionSpec) for layer in own.layers):
+        raise config.fault(
+            "a model with a recurrent state or compressed KV can't be a draft; --draft auto uses the target's own"
+        )
+    vocab = min(own.vocab, target.vocab)
+    return ModelSpec(folder, own.hidden, own.eps, vocab, own.layers, own)
 
 
 def _names_eagle3(classes: str, config: Config) -> bool:
@@ -137,3 +173,13 @@ def _checked_aux_layers(aux_layers: list[int], config: Config, target: Architect
             f"which must be different layers among this model's {len(target.layers)}"
         )
     return tuple(aux_layers)
+
+
+def with_block(draft: DsparkSpec, block: int) -> DsparkSpec:
+    """DeepSeek-V4's own, with another length of block. No weight depends on that, but the layers' windows do."""
+    layers = []
+    for layer in draft.layers:
+        attention = layer.attention
+        assert isinstance(attention, CompressedAttentionSpec)
+        layers.append(replace(layer, attention=replace(attention, window=attention.window + block - draft.block)))
+    return replace(draft, block=block, layers=tuple(layers))

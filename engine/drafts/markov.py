@@ -13,11 +13,13 @@ from twostroke.engine.models.workspace import Workspace
 
 
 class MarkovHead:
-    def __init__(self, load: WeightLoader, spec: DsparkSpec, vocabulary: DraftVocabulary, target_vocab: int) -> None:
+    def __init__(
+        self, load: WeightLoader, prefix: str, spec: DsparkSpec, vocabulary: DraftVocabulary, target_vocab: int
+    ) -> None:
         self.kernels, self.type, self.rank = load.kernels, spec.markov_type, spec.markov_rank
         take, rank = load.weights.take, spec.markov_rank
-        self.table = take("markov_head.markov_w1.weight", target_vocab, rank).to(load.kernels.device)
-        name = "markov_head.markov_w2"
+        self.table = take(f"{prefix}markov_head.markov_w1.weight", target_vocab, rank).to(load.kernels.device)
+        name = f"{prefix}markov_head.markov_w2"
         self.output = load.pack(name, lambda: vocabulary.in_order(take(f"{name}.weight", spec.vocab, rank)))
         if self.type == "gated":
             self.mixer = load.whole("markov_head.gate_proj", rank, spec.hidden + rank, bias=True)

@@ -12,12 +12,13 @@ from torch.nn.functional import pad
 from twostroke.engine.drafts.base import DraftRows
 from twostroke.engine.drafts.spec import ModelSpec
 from twostroke.engine.drafts.vocabulary import DraftVocabulary
-from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache, lay_out
-from twostroke.engine.models.layers import DecoderLayer, OutputLayer
+from twostroke.engine.kv_cache.storage import CachedLayer, Caches
+from twostroke.engine.models.decoder import Decoder
+from twostroke.engine.models.output_layer import OutputLayer
 from twostroke.engine.models.transformer import Transformer, table_names
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
-from twostroke.kernels.interface import LENGTH, Rows
+from twostroke.kernels.interface import Rows
 
 
 class DraftModel:
@@ -28,56 +29,38 @@ class DraftModel:
     block = 2  # the first depth also runs the token before, which has no KV if it was the last of the drafts
 
     def __init__(self, load: WeightLoader, spec: ModelSpec, target: Transformer) -> None:
-        self.kernels, self.feature_width, self.hidden_size = load.kernels, target.hidden_size, spec.hidden
-        embedding, output = table_names(load.weights, spec.tied)
-        table = load.weights.take(embedding, spec.table_rows, spec.hidden)
-        lacking = target.vocab_size - spec.table_rows  # one family's models may pad their tables differently
-        self.embedding = (pad(table, (0, 0, 0, lacking)) if lacking > 0 else table).to(load.kernels.device)
-        self.layers = [DecoderLayer(load, f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
-        self.norm = load.norm("model.norm")
+        self.kernels, self.feature_width, own = load.kernels, target.hidden_size, spec.architecture
+        embedding, output = table_names(load.weights, own.tied)
+        table = load.weights.take(embedding, own.vocab, spec.hidden)
+        lacking = target.vocab_size - own.vocab  # one family's models may pad their tables differently
+        self.decoder = Decoder(
+            load, own, (pad(table, (0, 0, 0, lacking)) if lacking > 0 else table).to(load.kernels.device)
+        )
         layer = OutputLayer(
-            load, "lm_head", spec.vocab, lambda: load.weights.matrix(output, spec.table_rows, spec.hidden)[: spec.vocab]
+            load,
+            "lm_head",
+            spec.vocab,
+            lambda: load.weights.matrix(output, own.vocab, spec.hidden)[: spec.vocab],
+            cap=own.logit_cap,
         )
         self.vocabulary = DraftVocabulary(load, layer, torch.arange(spec.vocab), target)
 
     @property
     def cached_layers(self) -> Sequence[CachedLayer]:
-        return [layer.attention for layer in self.layers]
+        return self.decoder.cached_layers
 
-    def extend(self, rows: Rows, features: Tensor, caches: Sequence[LayerCache], work: Workspace) -> None:
-        self.layers[-1].write(self._run(self.layers[:-1], rows, caches, work), rows, caches[-1], work)
+    def extend(self, rows: Rows, features: Tensor, caches: Caches, work: Workspace) -> None:
+        self.decoder.write_kv(rows, caches, work)
 
-    def propose(self, rows: DraftRows, depth: int, caches: Sequence[LayerCache], work: Workspace) -> None:
-        kernels, count = self.kernels, len(rows.slots)
-        hidden = work.take("draft hidden", count, self.hidden_size)
+    def propose(self, rows: DraftRows, depth: int, caches: Caches, work: Workspace) -> None:
+        hidden = work.take("draft hidden", len(rows.slots) * (1 if depth else 2), self.decoder.hidden_size)
         if depth == 0:
-            x = self._run(self.layers, self._lay_out_pairs(rows, caches, work), caches, work)
-            kernels.norm(x[1::2], self.norm, hidden)
+            self.decoder.forward(rows.lay_out_runs(work, 2, caches, _pair_offsets), caches, work, hidden, {})
         batch = rows.lay_out(work, depth, caches)
         if depth > 0:
-            kernels.norm(self._run(self.layers, batch, caches, work), self.norm, hidden)
-        self.vocabulary.propose(hidden, batch, rows, work)
+            self.decoder.forward(batch, caches, work, hidden, {})
+        self.vocabulary.propose(hidden if depth else hidden[1::2], batch, rows, work)
 
-    def _run(self, layers: list[DecoderLayer], rows: Rows, caches: Sequence[LayerCache], work: Workspace) -> Tensor:
-        x = work.take("residual", len(rows), self.hidden_size)
-        self.kernels.gather(self.embedding, rows.tokens, x)
-        for layer, cache in zip(layers, caches, strict=False):
-            layer.forward(x, rows, cache, work)
-        return x
 
-    def _lay_out_pairs(self, rows: DraftRows, caches: Sequence[LayerCache], work: Workspace) -> Rows:
-        count, names = len(rows.slots), ("slots", "offsets", "positions", "tokens")
-        slots, offsets, positions, tokens = (work.column(f"pair {name}", 2 * count) for name in names)
-        starts = work.column("pair starts", count + 1)
-
-        def spread() -> None:
-            torch.mul(work.counting[: count + 1], 2, out=starts)
-            slots.view(count, 2).copy_(rows.slots[:, None])
-            offsets[::2] = -rows.state.fields[rows.slots, LENGTH].clamp(max=1)  # a padding slot has no token before
-
-        pairs = Rows(
-            rows.state, slots, starts, 2, positions, positions, tokens, caches[0].table.slot_mapping[: 2 * count]
-        )
-        self.kernels.call(spread)
-        lay_out(self.kernels, pairs, offsets, caches)
-        return pairs
+def _pair_offsets(lengths: Tensor) -> Tensor:
+    return pad(-lengths.clamp(max=1), (0, 1))  # a padding slot has no token before

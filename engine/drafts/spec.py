@@ -1,10 +1,10 @@
 """A draft as plain data, whichever layout it was published in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from twostroke.engine.models.spec import LayerSpec
+from twostroke.engine.models.spec import Architecture, LayerSpec, MtpNames
 
 UNLIMITED = 2**31 - 1
 
@@ -28,13 +28,15 @@ class MtpSpec(DraftSpec):
     kind = "mtp"
     prefix: str = ""  # of a checkpoint's own layer; a trained head has none
     recall: bool = False  # it favours the tokens of its context
+    names: MtpNames = field(default_factory=MtpNames)
+    norm_offset: float = 0.0
+    shares_selection: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSpec(DraftSpec):
     kind = "model"
-    table_rows: int  # of its embedding and output layer
-    tied: bool
+    architecture: Architecture
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class DsparkSpec(DraftSpec):
     markov_type: str
     confidence: bool
     confidence_with_markov: bool
+    prefix: str = ""  # of a checkpoint's own
 
     @property
     def most_drafts(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from twostroke.cluster.errors import UserError
 from twostroke.engine.drafts.base import DraftRows
-from twostroke.engine.models.layers import OutputLayer
+from twostroke.engine.models.output_layer import OutputLayer
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weight_loader import WeightLoader
 from twostroke.engine.models.workspace import Workspace
@@ -100,4 +100,4 @@ class RecallingVocabulary(DraftVocabulary):
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and torch.equal(first, second)
+    return first.dtype == second.dtype and (first.is_meta or torch.equal(first, second))

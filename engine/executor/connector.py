@@ -1,67 +1,58 @@
-"""The KV connector of a worker with several ranks: each rank moves its own shard of a chunk to its twin."""
+"""A worker's KV connector. With several ranks, each moves its own part of a chunk."""
 
 import queue
-import time
-from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent, TransferEvent
-from twostroke.cluster.kv_transfer.link import LinkConnector
+from twostroke.cluster.kv_transfer.connector import Broken, KVConnector, Received, Sent, TransferEvent
 from twostroke.cluster.messages import Key, KVChunk
 from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
 from twostroke.engine.executor import messages as m
-from twostroke.engine.executor.tensor_parallel import TensorParallelExecutor
+from twostroke.engine.executor.base import MultiRankExecutor
+from twostroke.engine.executor.matching import Matching
+from twostroke.engine.executor.pieces import PieceConnector
+from twostroke.engine.executor.tickets import Location
 from twostroke.engine.runner.plan import Executor
-
-LEAST_BYTES_IN_FLIGHT = 128 * 2**20
+from twostroke.engine.runner.runner import Runner
 
 _Shard = Received | Sent | m.ShardReceived | m.ShardSent  # the first two are the first rank's
 
 
-def open_link(settings: Settings, executor: Executor, network: Network, wake: Callable[[], None]) -> LinkConnector:
-    """One rank's end. It has room for the KV of a whole step, so that the link keeps up with the device."""
-    step_bytes = sum(executor.limits.rows * group.page_bytes // group.page_tokens for group in executor.layout.groups)
-    capacity = max(step_bytes, LEAST_BYTES_IN_FLIGHT)
-    return LinkConnector(settings, network, executor.kernels.device, executor.payload_bytes, capacity, wake)
-
-
-@dataclass
-class _Waiting:
-    """One attempt's events, by rank, that some other rank has not matched yet."""
-
-    shards: list[deque[_Shard]]
-    since: float = field(default_factory=time.monotonic)
+def open_connector(settings: Settings, executor: Executor, network: Network, wake: Callable[[], None]) -> KVConnector:
+    if isinstance(executor, MultiRankExecutor):
+        return ShardedConnector(PieceConnector(settings, executor.runner, network, wake), executor, wake)
+    assert isinstance(executor, Runner)
+    return PieceConnector(settings, executor, network, wake)
 
 
 class ShardedConnector:
-    """A chunk has been received, or sent, once every rank's shard has; and it is broken if any shard is."""
+    """A chunk has been received, or sent, once every rank's part has; and it is broken if any part is."""
 
-    def __init__(self, own: LinkConnector, executor: TensorParallelExecutor, wake: Callable[[], None]) -> None:
+    def __init__(self, own: PieceConnector, executor: MultiRankExecutor, wake: Callable[[], None]) -> None:
         self._own, self._processes, self._tickets, self._wake = own, executor.processes, executor.tickets, wake
+        self._layout, self._empty = executor.ranks.layout, executor.payloads.empty
         self._reported: queue.SimpleQueue[tuple[int, m.ShardEvent]] = queue.SimpleQueue()
-        self._waiting: dict[Key, _Waiting] = {}
+        self._matching: Matching[_Shard] = Matching(own.timeout)
         self._processes.on_event = self._on_report
         self._processes.broadcast(m.OpenConnector())
         self.addresses = own.addresses + tuple(ready.address for ready in self._processes.wait_until_ready())
         self.capacity = own.capacity
 
     def save(self, peer: tuple[str, ...], chunk: KVChunk, payload: Tensor) -> None:
-        for rank, ticket in self._tickets.of(payload):
-            self._processes.send(rank, m.Save(peer[rank], chunk, ticket))
-        self._own.save(peer, chunk, payload)
+        location = self._tickets.of(payload)
+        for rank, ticket in location.tickets.items():
+            self._processes.send(rank, m.Save(peer, chunk, ticket))
+        if not location.holder:
+            self._own.save(peer, chunk, payload)
 
     def poll(self) -> list[TransferEvent]:
         self._tickets.release()
         reports: list[tuple[int, TransferEvent | m.ShardEvent]] = [(0, event) for event in self._own.poll()]
         reports += [self._reported.get() for _ in range(self._reported.qsize())]
         events = [whole for rank, event in reports if (whole := self._match(rank, event))]
-        # Shards whose fellows were cancelled, or lost with no word, must not be held for ever.
-        stale = time.monotonic() - self._own.timeout
-        return events + [self._drop(key) for key, waiting in list(self._waiting.items()) if waiting.since < stale]
+        return events + [self._drop(key) for key in self._matching.stale()]
 
     def cancel(self, key: Key) -> None:
         self._processes.broadcast(m.CancelTransfer(key))
@@ -80,24 +71,20 @@ class ShardedConnector:
     def _match(self, rank: int, event: TransferEvent | m.ShardEvent) -> TransferEvent | None:
         if isinstance(event, Broken | m.ShardBroken):
             return self._drop(event.key)
-        key = event.chunk.request, event.chunk.attempt
-        waiting = self._waiting.setdefault(key, _Waiting([deque() for _ in self.addresses]))
-        waiting.shards[rank].append(event)
-        waiting.since = time.monotonic()
-        if not all(waiting.shards):
+        key, holder = (event.chunk.request, event.chunk.attempt), rank if self._layout.dp_attention else None
+        ranks = range(self._layout.tp) if holder is None else [holder]
+        if not (shards := self._matching.add(key, rank, event, ranks)):
             return None
-        own, *others = (shards.popleft() for shards in waiting.shards)
-        if not any(waiting.shards):
-            del self._waiting[key]
-        if isinstance(own, Received):
-            self._tickets.tie(own.payload, [other.ticket for other in others if isinstance(other, m.ShardReceived)])
-            return own if all(other.chunk == own.chunk for other in others) else self._drop(key)
-        return Sent(own.chunk, sum(shard.size for shard in (own, *others) if isinstance(shard, Sent | m.ShardSent)))
+        first = shards[0]
+        if isinstance(first, Sent | m.ShardSent):
+            return Sent(first.chunk, sum(shard.size for shard in shards if isinstance(shard, Sent | m.ShardSent)))
+        tickets = {rank: shard.ticket for rank, shard in zip(ranks, shards) if isinstance(shard, m.ShardReceived)}
+        own = first.payload if isinstance(first, Received) else self._empty()
+        received = Received(first.chunk, self._tickets.tie(own, Location(tickets, holder)))
+        return received if all(shard.chunk == first.chunk for shard in shards) else self._drop(key)
 
     def _drop(self, key: Key) -> Broken:
-        waiting = self._waiting.pop(key, None)
-        for rank, shards in enumerate(waiting.shards if waiting else ()):
-            for shard in shards:
-                if isinstance(shard, m.ShardReceived):
-                    self._processes.send(rank, m.Release(shard.ticket))
+        for rank, shard in self._matching.drop(key):
+            if isinstance(shard, m.ShardReceived):
+                self._processes.send(rank, m.Release(shard.ticket))
         return Broken(key)

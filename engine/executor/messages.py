@@ -1,4 +1,4 @@
-"""What the first rank and another say to each other, over a socket pair that only those two hold.
+"""What the first rank and another say to each other, over a socket pair or, across hosts, the lines of `remote`.
 
 A payload stays on its rank, and a ticket stands for it.
 """
@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from twostroke.cluster.messages import Key, KVChunk
+from twostroke.cluster.kv_transfer.tier_orders import TierOrder, TierResult
+from twostroke.cluster.messages import Key, KVChunk, TierName
+from twostroke.cluster.pages import PageKey
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.wire import Codec
 from twostroke.engine.kv_cache.manager import GroupPages
@@ -21,7 +23,7 @@ from twostroke.engine.runner.plan import PlanEntry
 @dataclass(frozen=True, slots=True)
 class Start:
     settings: str  # JSON, which also carries paths and secrets that are not valid Unicode
-    store: bytes  # the path of the file through which the ranks form their groups
+    store: bytes = b""  # on one host, the path of the file through which the ranks form their groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +76,12 @@ class Step:
     entries: list[PlanEntry]
     drafting: list[int]
     depth: int
-    hooked: bool  # the first rank changes the logits, and broadcasts its tokens
+    hooked: bool  # the first rank reads or changes the logits
+
+
+@dataclass(frozen=True, slots=True)
+class CatchUp:
+    slot: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +99,42 @@ class Unpack:
 
 
 @dataclass(frozen=True, slots=True)
+class UnpackKept:
+    """A payload from a tier. See `payloads`."""
+
+    pages: list[GroupPages]
+    keepers: list[int]
+    ticket: int | None
+    holder: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Release:
     ticket: int
+
+
+# From the first rank: the calls of `Replica`
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStep:
+    own: Step
+    shape: list[int]
+    dealt: bool  # on any rank
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaPropose:
+    slots: list[int]
+    depth: int
+    most: int  # slots on any rank
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaRead:
+    slot: int | None  # if it is this rank's
+    position: int
+    count: int
 
 
 # From the first rank: the calls of `KVConnector`
@@ -106,7 +147,7 @@ class OpenConnector:
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    peer: str
+    peer: tuple[str, ...]
     chunk: KVChunk
     ticket: int
 
@@ -119,6 +160,23 @@ class CancelTransfer:
 @dataclass(frozen=True, slots=True)
 class Disconnect:
     peers: list[str]
+
+
+# From the first rank: the calls of `TierConnector`
+
+
+@dataclass(frozen=True, slots=True)
+class OpenTiers:
+    namespace: str
+
+
+@dataclass(frozen=True, slots=True)
+class ShardOrder:
+    tier: TierName
+    order: TierOrder | None  # for the pages that this rank is the keeper of
+    packed: list[PageKey]  # of a save: all its pages
+    ticket: int | None
+    holder: int | None
 
 
 # To the first rank
@@ -151,10 +209,19 @@ class ShardBroken:
     key: Key
 
 
-ExecutorCall = OpenSlot | MapPages | RestoreState | WriteTokens | Propose | Step | Pack | Unpack | Release
-ConnectorCall = OpenConnector | Save | CancelTransfer | Disconnect
+@dataclass(frozen=True, slots=True)
+class ShardResult:
+    tier: TierName
+    result: TierResult
+    ticket: int | None
+
+
+SlotCall = OpenSlot | MapPages | RestoreState | WriteTokens | CatchUp
+ReplicaCall = ReplicaStep | ReplicaPropose | ReplicaRead
+ExecutorCall = SlotCall | ReplicaCall | Propose | Step | Pack | Unpack | UnpackKept | Release
+ConnectorCall = OpenConnector | Save | CancelTransfer | Disconnect | OpenTiers | ShardOrder
 ShardEvent = ShardReceived | ShardSent | ShardBroken
-RankMessage = Start | Stop | ExecutorCall | ConnectorCall | Ready | StartFailed | ShardEvent
+RankMessage = Start | Stop | ExecutorCall | ConnectorCall | Ready | StartFailed | ShardEvent | ShardResult
 
 _CODEC: Codec[RankMessage] = Codec(RankMessage)
 

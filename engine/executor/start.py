@@ -1,23 +1,27 @@
-"""Starts a worker's executor and its KV connector, for one rank or several."""
+"""Starts a worker's executor and its KV connectors, for one rank or several."""
 
-from collections.abc import Callable
-
-from twostroke.cluster.kv_transfer.connector import KVConnector
-from twostroke.cluster.network import Network
+from twostroke.cluster import status
 from twostroke.cluster.settings import Settings
-from twostroke.engine.executor.connector import ShardedConnector, open_link
+from twostroke.engine.executor.connector import open_connector
+from twostroke.engine.executor.data_parallel import DataParallelExecutor
 from twostroke.engine.executor.tensor_parallel import TensorParallelExecutor
+from twostroke.engine.executor.tiers import open_tiers
 from twostroke.engine.loader.runner_loader import load_runner
 from twostroke.engine.runner.plan import Executor
 from twostroke.engine.runner.warmup import warm_up
 
+__all__ = ["load_executor", "open_connector", "open_tiers", "start_executor"]
+
+
+def load_executor(settings: Settings) -> Executor:
+    if settings.tp == 1:
+        return load_runner(settings)
+    return (DataParallelExecutor if settings.dp_attention else TensorParallelExecutor).start(settings)
+
 
 def start_executor(settings: Settings) -> Executor:
-    executor: Executor = load_runner(settings) if settings.tp == 1 else TensorParallelExecutor.start(settings)
-    warm_up(executor)
+    with status.phase("loading"):
+        executor = load_executor(settings)
+    with status.phase("warming up"):
+        warm_up(executor)
     return executor
-
-
-def open_connector(settings: Settings, executor: Executor, network: Network, wake: Callable[[], None]) -> KVConnector:
-    own = open_link(settings, executor, network, wake)
-    return ShardedConnector(own, executor, wake) if isinstance(executor, TensorParallelExecutor) else own

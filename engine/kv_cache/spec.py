@@ -13,6 +13,7 @@ class Paged:
     entry: tuple[int, ...]  # its shape
     tokens_per_entry: int = 1  # a power of two
     window: int = 0  # when set, a token reads only this many positions, its own included
+    run: int = 0  # when set, only the last token of each such run reads the window, so resuming needs less of it
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,20 @@ import logging
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
 
+from twostroke.cluster import status
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.cluster.settings import Settings, flag_name
+from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import Ranks
+from twostroke.engine.loader.model_config import asked_pages, asked_slots
 from twostroke.engine.loader.model_loader import LoadedModel
-from twostroke.engine.runner.plan import Limits
+from twostroke.engine.runner.batch import slot_width
+from twostroke.engine.runner.plan import SCORED_ROWS, Limits
 from twostroke.engine.runner.runner import Runner
 from twostroke.engine.runner.warmup import common_steps, other_steps, run_dummy_steps
 from twostroke.kernels.gpu import GpuKernels
@@ -24,24 +28,22 @@ log = logging.getLogger(__name__)
 
 GIB = 2**30
 CONTEXT_BYTES = 3 * GIB // 4  # the driver's and the libraries' own, which torch does not count
-SPARE_BYTES = GIB  # for graphs, the link's buffers and logprobs
+SPARE_BYTES = GIB  # for later graphs, the link's buffers and logprobs
 MOST_PAGES = 2**20  # a tiny model would otherwise get more than the host can keep track of
 LEAST_TOKENS = 1024
-COMMON_DRAFTS = 4  # the planner's longer drafts get their graphs when they come
+STATE_SHARE = 1 / 3  # of the memory that the weights leave, for the recurrent states of running requests
+GRAPH_BYTES = 64 * 2**10  # allowed for each layer in each graph that is captured at start-up
 
 
 def make_gpu_kernels(settings: Settings, stored: str, index: int | None) -> GpuKernels:
     """On the GPU with this index, or without one on the interpreter."""
-    for name in ("quantize", "draft_quantize"):
-        if getattr(settings, name):
-            raise UserError(f"{flag_name(name)} {getattr(settings, name)} is not supported by the gpu kernels")
     if index is None and settings.activations == "bfloat16":
         raise UserError("--activations bfloat16 is not supported by Triton's interpreter")
     precision = "float32" if index is None else "float16" if stored == "float16" else "bfloat16"
     precision = precision if settings.activations == "auto" else settings.activations
-    if settings.kv_dtype not in ("auto", precision):
+    if settings.kv_dtype not in ("auto", "fp8", precision):
         raise UserError(f"--kv-dtype {settings.kv_dtype} is not supported by the gpu kernels, which run in {precision}")
-    return GpuKernels(_open_device(index), getattr(torch, precision), settings.reproducible)
+    return GpuKernels(_open_device(index), getattr(torch, precision), settings.reproducible, settings.kv_dtype == "fp8")
 
 
 def _open_device(index: int | None) -> Device:
@@ -62,10 +64,10 @@ def count_pool_pages(
     settings: Settings, memory: Memory, working: int, pool_bytes: Callable[[int], int], tokens: int
 ) -> int:
     """`memory` is with the weights loaded, and `working` the bytes that steps need beside them."""
-    allowed = min(int(settings.gpu_memory_fraction * memory.total) - CONTEXT_BYTES, memory.held + memory.free)
+    allowed = _allowed_bytes(settings, memory)
     affordable = bisect_right(range(1, MOST_PAGES + 1), allowed - memory.held - working - SPARE_BYTES, key=pool_bytes)
     least_tokens = tokens if settings.max_model_len else min(tokens, LEAST_TOKENS)
-    needed = settings.kv_tokens // PAGE_TOKENS if settings.kv_tokens else -(-least_tokens // PAGE_TOKENS) + 1
+    needed = asked_pages(settings) if settings.kv_tokens else -(-least_tokens // PAGE_TOKENS) + 1
     if affordable < needed:
         raise UserError(
             f"too little GPU memory: the weights take {memory.held / GIB:.1f} GiB, steps "
@@ -82,37 +84,60 @@ def _advice(settings: Settings) -> str:
     return f"Lower {lower} or --step-tokens, raise --gpu-memory-fraction or --tp, or on one GPU use --prefill 0"
 
 
+def count_slots(settings: Settings, memory: Memory, slot_bytes: int) -> int:
+    """Unlike a CPU, a GPU pays for the state of every slot, used or not."""
+    affordable = int(STATE_SHARE * (_allowed_bytes(settings, memory) - memory.held)) // slot_bytes
+    return min(max(affordable, 1), asked_slots(settings))
+
+
+def _allowed_bytes(settings: Settings, memory: Memory) -> int:
+    return min(int(settings.gpu_memory_fraction * memory.total) - CONTEXT_BYTES, memory.held + memory.free)
+
+
 def start_on_gpu(settings: Settings, kernels: Kernels, loaded: LoadedModel, limits: Limits, ranks: Ranks) -> Runner:
     """Give the runner as many pages as fit, and warm it. Every rank makes the same steps, in the same order."""
     assert isinstance(kernels, GpuKernels)
+    if slot_bytes := loaded.slot_bytes(kernels, limits.drafts):
+        limits = replace(limits, slots=ranks.least(count_slots(settings, kernels.gpu.memory(), slot_bytes)))
+        log.info("up to %d running requests, each with %.0f MiB of state", limits.slots, slot_bytes / 2**20)
 
     def make_runner(pages: int) -> Runner:
-        return Runner(kernels, loaded.model, loaded.draft, replace(limits, pages=pages), loaded.identity)
+        return Runner(kernels, loaded.model, loaded.draft, replace(limits, pages=pages), loaded.identity, ranks)
 
-    schedule = settings.draft_schedule
-    lengths = schedule.lengths if schedule else [*range(COMMON_DRAFTS + 1), limits.drafts]
-    lengths = [min(length, limits.drafts) for length in lengths]
     log.info("compiling kernels for %s; a first start takes a minute or two", kernels.gpu.chip.name)
-    if ranks.size == 1:  # ranks repeat some of the work and must agree on its bits, which timing would not ensure
-        kernels.tune()
+    with status.phase("compiling"):
+        if ranks.size == 1:  # ranks repeat some of the work and must agree on its bits, which timing would not ensure
+            kernels.tune()
+        working = _working_bytes(kernels, partial(make_runner, 1))
+    link = 4 * loaded.slot_bytes(kernels, 0)  # a last chunk has a snapshot and a live state, and is joined from copies
+    if ranks.layout.dp_attention:  # for hooks, the first rank has every slot's tokens, and copies of the logits
+        logits = 3 * (limits.slots * (limits.drafts + 1) + SCORED_ROWS) * loaded.model.vocab_size
+        working += 4 * ranks.size * (limits.slots * slot_width(limits) + logits)
+    pool_bytes = loaded.pool_bytes(kernels, limits)
+    pages = ranks.least(count_pool_pages(settings, kernels.gpu.memory(), working + link, pool_bytes, limits.tokens))
 
-    # What steps need is measured, on a runner with one page. It leaves no graph, since its buffers go with it.
-    trial = make_runner(1)
-    kernels.graphs.enabled = False
-    run_dummy_steps(trial, [*other_steps(trial), *common_steps(trial, lengths)])
-    kernels.graphs.enabled = True
-    pool_bytes, held_with_trial = loaded.pool_bytes(kernels, limits), kernels.gpu.memory().held
-    del trial
-    memory = kernels.gpu.memory()
-    pages = ranks.least(count_pool_pages(settings, memory, held_with_trial - memory.held, pool_bytes, limits.tokens))
-
-    runner = make_runner(pages)
-    run_dummy_steps(runner, other_steps(runner))  # again, since on AMD a cache above 2 GiB takes other code
-    kernels.graphs.eager = True
-    run_dummy_steps(runner, common_steps(runner, lengths))
-    kernels.graphs.eager = False
+    with status.phase("capturing graphs"):
+        runner = make_runner(pages)
+        run_dummy_steps(runner, other_steps(runner))  # again, since on AMD a cache above 2 GiB takes other code
+        kernels.graphs.eager = True
+        run_dummy_steps(runner, common_steps(runner))
+        kernels.graphs.eager = False
     tokens = pages * PAGE_TOKENS
     log.info("KV pool of %d tokens (%.1f GiB); %d graphs", tokens, pool_bytes(pages) / GIB, len(kernels.graphs))
     if runner.layout.max_length < limits.tokens:
         log.warning("the KV pool holds %d tokens, so no request can reach the model's %d", tokens, limits.tokens)
     return runner
+
+
+def _working_bytes(kernels: GpuKernels, make_trial: Callable[[], Runner]) -> int:
+    """What steps need is measured on a runner with one page. It leaves no graph, since its buffers go with it."""
+    trial = make_trial()
+    common = list(common_steps(trial))
+    # Of the steps with a given batch and draft length, the first has the most rows.
+    largest = {(kernels.bucket(len(plan.entries)), plan.entries[0].drafts): plan for plan in reversed(common)}
+    kernels.graphs.enabled = False
+    run_dummy_steps(trial, [*other_steps(trial), *largest.values()])
+    kernels.graphs.enabled = True
+    graphs, held = GRAPH_BYTES * len(common) * len(trial.model.cached_layers), kernels.gpu.memory().held
+    del trial
+    return held - kernels.gpu.memory().held + graphs

@@ -12,8 +12,9 @@ import torch
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
-from twostroke.cluster.settings import Settings
+from twostroke.cluster.settings import Settings, flag_name
 from twostroke.engine.distributed.collectives import ALONE, Ranks
+from twostroke.engine.loader.model_config import asked_pages, asked_slots
 from twostroke.engine.loader.model_loader import load_model
 from twostroke.engine.runner.batch import slot_width
 from twostroke.engine.runner.plan import Limits
@@ -33,16 +34,28 @@ def uses_gpu(settings: Settings) -> bool:
     )
 
 
+def check_kernel_flags(settings: Settings, on_gpu: bool) -> None:
+    """What the chosen kernels refuse on any machine."""
+    if settings.kernels == "reference" and (on_gpu or settings.quantize or settings.draft_quantize):
+        raise UserError("--kernels reference runs on a CPU only, and without --quantize or --draft-quantize")
+    if on_gpu or settings.kernels == "gpu":
+        if settings.kv_dtype == "int8":
+            raise UserError("--kv-dtype int8 is not supported by the gpu kernels: use fp8")
+    elif settings.kernels != "reference":
+        for name in ("kv_dtype", "quantize", "draft_quantize"):
+            if getattr(settings, name) == "fp8":
+                raise UserError(f"{flag_name(name)} fp8 is not supported by the cpu kernels: use int8, or a GPU")
+
+
 def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Kernels:
     on_gpu = uses_gpu(settings)
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
     torch.set_num_threads(1)  # the kernels bring their own threads, and torch's would spin against them
+    check_kernel_flags(settings, on_gpu)
     if settings.kernels == "reference":
-        if on_gpu or settings.quantize or settings.draft_quantize:
-            raise UserError("--kernels reference runs on a CPU only, and without --quantize or --draft-quantize")
         from twostroke.kernels.reference import ReferenceKernels
 
-        return ReferenceKernels()
+        return ReferenceKernels(fp8_kv=settings.kv_dtype == "fp8")
     if on_gpu or settings.kernels == "gpu":
         if find_spec("triton") is None:
             raise UserError("the gpu kernels need Triton: pip install triton")
@@ -50,7 +63,7 @@ def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> K
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
         from twostroke.engine.loader.gpu import make_gpu_kernels
 
-        return make_gpu_kernels(settings, stored, rank if on_gpu else None)
+        return make_gpu_kernels(settings, stored, rank % settings.local_ranks if on_gpu else None)
     from twostroke.kernels.cpu.backend import CpuKernels
     from twostroke.kernels.cpu.processor import HAS_BF16_DOT
 
@@ -62,9 +75,9 @@ def make_kernels(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> K
 def count_pages(settings: Settings, pool_bytes: Callable[[int], int], tokens: int) -> int:
     """The size of a pool in the host's memory."""
     if settings.kv_tokens is not None:
-        return settings.kv_tokens // PAGE_TOKENS
-    budget = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.tp
-    return bisect_right(range(1, settings.max_running * (tokens // PAGE_TOKENS + 2) + 1), budget, key=pool_bytes)
+        return asked_pages(settings)
+    budget = int(CPU_POOL_SHARE * psutil.virtual_memory().total) // settings.local_ranks
+    return bisect_right(range(1, asked_slots(settings) * (tokens // PAGE_TOKENS + 2) + 1), budget, key=pool_bytes)
 
 
 def load_runner(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | None = None) -> Runner:
@@ -89,12 +102,12 @@ def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: R
     schedule = settings.draft_schedule
     drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
     step_tokens = settings.step_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
-    limits = Limits(settings.max_running, max(step_tokens, drafts + 1), tokens, drafts, pages=0)
+    limits = Limits(asked_slots(settings), max(step_tokens, drafts + 1), tokens, drafts, pages=0)
     loaded = load_model(settings, checkpoint, kernels, slot_width(limits), ranks)
     limits = replace(limits, drafts=min(drafts, loaded.most_drafts))
     if on_cpu:
         limits = replace(limits, pages=ranks.least(count_pages(settings, loaded.pool_bytes(kernels, limits), tokens)))
-        return Runner(kernels, loaded.model, loaded.draft, limits, loaded.identity)
+        return Runner(kernels, loaded.model, loaded.draft, limits, loaded.identity, ranks)
     from twostroke.engine.loader.gpu import start_on_gpu
 
     return start_on_gpu(settings, kernels, loaded, limits, ranks)

@@ -26,8 +26,10 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from twostroke.cluster import status
 from twostroke.cluster.files import cache_dir
-from twostroke.engine.models.weight_loader import Packed, return_freed_memory
+from twostroke.cluster.memory import return_freed_memory
+from twostroke.engine.models.weight_loader import Packed
 from twostroke.kernels.interface import Matrix
 from twostroke.kernels.quantized import Coding
 
@@ -61,17 +63,21 @@ class WeightCache:
 
     def build(self, key: object, build: Callable[[Packed], Built]) -> Built:
         """`build` takes its matrices from the mapping, and adds those that it had to pack. It may be called twice."""
-        path = self._folder / f"{hashlib.sha256(repr((VERSION, _source(), key)).encode()).hexdigest()[:32]}.weights"
+        path = (
+            self._folder / f"{hashlib.sha256(repr((VERSION, source_digest(), key)).encode()).hexdigest()[:32]}.weights"
+        )
         if (packed := _mapped(path, quiet=True)) is not None:
             return build(packed)
         with contextlib.ExitStack() as held:
             try:
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                held.enter_context(FileLock(path.with_suffix(".lock"), timeout=LONGEST_WAIT))
+                with status.phase("waiting for another worker to pack"):
+                    held.enter_context(FileLock(path.with_suffix(".lock"), timeout=LONGEST_WAIT))
             except OSError as error:
                 self._warn("another worker is still writing them" if isinstance(error, Timeout) else error)
                 return build({})
             if (packed := _mapped(path)) is None:
+                held.enter_context(status.phase("packing"))
                 fresh: Packed = {}
                 built = build(fresh)
                 try:
@@ -84,6 +90,9 @@ class WeightCache:
                 del built, fresh
                 return_freed_memory()
         return build(packed)
+
+    def largest_file(self) -> int:
+        return max((size for _, size, _ in _sized(self._folder.glob("*.weights"))), default=0)
 
     def _warn(self, cause: object) -> None:
         log.warning("packed weights can't be kept in %s, so this worker holds its own copy: %s", self._folder, cause)
@@ -203,7 +212,9 @@ def _ask_for_huge_pages(region: mmap.mmap) -> None:
 
 
 @functools.cache
-def _source() -> str:
-    folders = [Path(import_module(f"twostroke.{name}").__path__[0]) for name in SOURCES]
-    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+def source_digest(packages: tuple[str, ...] = SOURCES) -> str:
+    folders = [Path(import_module(f"twostroke.{name}").__path__[0]) for name in packages]
+    # Unlike `rglob`, this follows links, of which a tree that runs without being installed is made.
+    walked = (sorted(os.walk(folder, followlinks=True)) for folder in folders)
+    files = [Path(at, name) for own in walked for at, _, names in own for name in sorted(names) if name.endswith(".py")]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

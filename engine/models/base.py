@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from twostroke.engine.kv_cache.storage import CachedLayer, LayerCache
+from twostroke.engine.kv_cache.storage import CachedLayer, Caches
 from twostroke.engine.models.workspace import Workspace
 from twostroke.kernels.interface import Rows
 
@@ -18,12 +18,12 @@ class Model(Protocol):
 
     @property
     def cached_layers(self) -> Sequence[CachedLayer]:
-        """The layers that keep something between steps, in the order of `caches`."""
+        """The layers that keep something between steps."""
 
     def forward(
         self,
         rows: Rows,
-        caches: Sequence[LayerCache],
+        caches: Caches,
         work: Workspace,
         hidden: Tensor,
         aux_states: Mapping[int, Tensor],

@@ -1,9 +1,9 @@
 """Typed values out of a config.json, and the readings that families share."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from twostroke.cluster import values
 from twostroke.cluster.errors import UserError
@@ -11,6 +11,8 @@ from twostroke.engine.models.spec import Architecture, LayerSpec
 
 LARGEST = 2**24  # of any size in a config
 MOST_LAYERS = 4096
+
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Config:
     def indices(self, key: str, low: int = 0) -> list[int]:
         return [values.parse(int, item, f"{self.source}: {key}", low) for item in self.sequence(key)]
 
+    def layer_types(self, kinds: Mapping[str, Kind], usual: Sequence[str], key: str = "layer_types") -> list[Kind]:
+        """What each layer's entry of a list stands for."""
+        names = (self.sequence(key) or list(usual))[: self.depth]
+        if len(names) < self.depth or any(not isinstance(name, str) or name not in kinds for name in names):
+            raise self.fault(f"{key} must be {' or '.join(kinds)} for {self.depth} layers")
+        return [kinds[name] for name in names]
+
     def section(self, key: str) -> "Config":
         value = self._value(key, {})
         if not isinstance(value, dict):
@@ -65,7 +74,7 @@ class Config:
         return value
 
 
-def architecture(config: Config, layers: Iterable[LayerSpec], mtp_layers: int = 0) -> Architecture:
+def architecture(config: Config, layers: Iterable[LayerSpec]) -> Architecture:
     if config.get("hidden_act") not in (None, "silu", "swish"):
         raise config.fault(f"the activation {values.shown(config.get('hidden_act'))} is not supported, only silu")
     if config.get("per_layer_config"):
@@ -76,5 +85,4 @@ def architecture(config: Config, layers: Iterable[LayerSpec], mtp_layers: int = 
         eps=config.number("rms_norm_eps", 1e-6),
         tied=config.switch("tie_word_embeddings"),
         layers=tuple(layers),
-        mtp_layers=mtp_layers,
     )

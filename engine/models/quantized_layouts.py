@@ -165,7 +165,9 @@ def _gptq(stored: StoredMatrix, packed: Tensor) -> QuantizedWeight:
     codes = _unpacked(stored.words("qweight", packed, _in_words(inputs, bits), outputs).T, bits)[:, :inputs]
     weight = _scaled(stored, f"int{bits}", codes, "scales", stored.first("scales")[1].t())
     words = stored.words(*stored.first("qzeros"), weight.scales.shape[1], _in_words(outputs, bits))
-    zeros = _unpacked(words, bits).T[:outputs] + int(stored.declared.packing == "gptq")
+    if stored.declared.packing == "gptq":  # each is stored less one, and a zero borrows from its neighbour
+        words = words + (0x11111111 if bits == 4 else 0x01010101)
+    zeros = _unpacked(words, bits).T[:outputs]
     if not (stored.declared.symmetric and (zeros == middle(weight.format)).all()):
         weight = replace(weight, zeros=zeros)
     return _in_stored_groups(stored, weight, "g_idx")

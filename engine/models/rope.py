@@ -1,6 +1,8 @@
 """The frequencies of rotary position embeddings, with the scalings that stretch them over a longer context."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from twostroke.checkpoint.config import rope_parameters
 from twostroke.cluster.values import parse, shown
@@ -15,7 +17,8 @@ def rope_section(config: Config) -> Config:
 
 def read_rope(config: Config, head_size: int) -> Rope:
     rope = rope_section(config)
-    size = int(head_size * rope.number("partial_rotary_factor", 1.0))
+    share, proportional = rope.number("partial_rotary_factor", 1.0), rope.get("rope_type") == "proportional"
+    size = head_size if proportional else int(head_size * share)
     if size % 2 or not 0 < size <= head_size:
         raise config.fault(f"cannot rotate {size} of a head's {head_size} dimensions")
     theta = rope.number("rope_theta", 10_000.0, low=2)
@@ -23,6 +26,9 @@ def read_rope(config: Config, head_size: int) -> Rope:
     match rope.get("rope_type"):
         case "default" | "dynamic":  # dynamic scaling only starts past max_position_embeddings
             return Rope(size, tuple(plain))
+        case "proportional":  # the pairs span the whole head, and the slower ones don't turn
+            turning, factor = int(share * size // 2), rope.number("factor", 1.0)
+            return Rope(size, tuple(value / factor * (pair < turning) for pair, value in enumerate(plain)))
         case "linear":
             return Rope(size, _slowed(plain, [1.0] * len(plain), rope.number("factor")))
         case "llama3":
@@ -33,8 +39,14 @@ def read_rope(config: Config, head_size: int) -> Rope:
         case "longrope":  # the context ends where its long factors would start
             return _short_longrope(plain, _stretch(config, rope), rope)
         case other:
-            known = "linear, dynamic, llama3, yarn and longrope"
+            known = "linear, dynamic, llama3, yarn, longrope and proportional"
             raise config.fault(f"rope scaling of type {shown(other)} is not supported, only {known}")
+
+
+def with_rope(config: Config, parameters: Mapping[str, Any]) -> Config:
+    """For a model whose kinds of layer have a rope each."""
+    others = {"rope_parameters": dict(parameters), "rope_scaling": None, "partial_rotary_factor": None}
+    return Config({**config.entries, **others}, config.source)
 
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:

@@ -1,7 +1,6 @@
 """Turns stored tensors into what the kernels take, keeping one rank's share of each."""
 
-import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from twostroke.cluster.errors import UserError
 from twostroke.engine.distributed.collectives import Ranks
+from twostroke.engine.models.projection import OutputProjection, Split
 from twostroke.engine.models.requantizing import format_for
 from twostroke.engine.models.spec import Rope
 from twostroke.engine.models.weights import Weights
@@ -19,29 +19,36 @@ WHOLE = slice(None)
 Packed = dict[str, Matrix]  # by a name of the loader's choice
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the temporaries of packing for reuse, and they add up to a good part of a second copy."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 @dataclass(frozen=True)
 class WeightLoader:
     kernels: Kernels
     weights: Weights
-    ranks: Ranks
+    all_ranks: Ranks
     hidden: int
     eps: float
     positions: int
     quantize: str | None
+    norm_offset: float = 0.0
     packed: Packed = field(default_factory=dict)  # what is here already is not read again
     _tables: dict[Rope, Tensor] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> Ranks:
+        """Those that share out a layer, but for its routed experts."""
+        return self.all_ranks.of_request
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.take(name, size).to(self.kernels.device, torch.float32, copy=True)
 
     def norm(self, name: str, size: int | None = None, eps: float | None = None) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size or self.hidden), eps or self.eps)
+        return Norm(self.vector(f"{name}.weight", size or self.hidden).add_(self.norm_offset), eps or self.eps)
+
+    def weightless_norm(self, size: int) -> Norm:
+        return Norm(torch.ones(size, device=self.kernels.device), self.eps)
+
+    def exact(self, name: str, outputs: int, inputs: int, bias: Tensor | None = None) -> Matrix:
+        """A small matrix on every rank that is never quantized: in a router, a small error picks another expert."""
+        return self.kernels.matrix(self.weights.take(name, outputs, inputs), bias)
 
     def pack(self, name: str, read: Callable[[], Weight], bias: Tensor | None = None, gated: bool = False) -> Matrix:
         if name not in self.packed:
@@ -56,7 +63,7 @@ class WeightLoader:
             try:
                 self.packed[name] = self.kernels.stack(weights, count, gated, int8)
             except UnlikeMatrices as error:
-                cause = ", which act-order does under --tp" * (self.ranks.size > 1)
+                cause = ", which act-order does under --tp" * (self.all_ranks.size > 1 and not self.all_ranks.exact)
                 raise UserError(f"{name} in {self.weights.folder}: {error}{cause}") from None
         return self.packed[name]
 
@@ -81,7 +88,9 @@ class WeightLoader:
         """A matrix that every rank holds."""
         return self.joined({name: (outputs, WHOLE)}, inputs, bias)
 
-    def joined(self, parts: dict[str, tuple[int, slice]], inputs: int, bias: bool, gated: bool = False) -> Matrix:
+    def joined(
+        self, parts: Mapping[str, tuple[int, slice | Tensor]], inputs: int, bias: bool, gated: bool = False
+    ) -> Matrix:
         """Matrices over one input as one. Each name has its number of outputs, and those that this rank keeps."""
         take, matrix = self.weights.take, self.weights.matrix
         biases = [take(f"{name}.bias", outputs)[kept] for name, (outputs, kept) in parts.items() if bias]
@@ -91,12 +100,15 @@ class WeightLoader:
 
         return self.pack(next(iter(parts)), read, torch.cat(biases) if bias else None, gated)
 
-    def row_parallel(self, name: str, inputs: int, kept: slice, bias: bool) -> "RowParallelLinear":
-        def read() -> Weight:
-            return self.weights.matrix(f"{name}.weight", self.hidden, inputs)[:, kept]
+    def output_projection(self, name: str, inputs: list[slice], bias: bool) -> OutputProjection:
+        """`inputs` are those that each rank computes."""
+        split = Split(self.kernels, self.ranks, inputs, self.hidden)
 
-        offset = self.weights.take(f"{name}.bias", self.hidden).clone() if bias else None
-        return RowParallelLinear(self.kernels, self.ranks, self.pack(name, read, offset if self.ranks.first else None))
+        def read() -> Weight:
+            return self.weights.matrix(f"{name}.weight", self.hidden, inputs[-1].stop)[split.rows, split.columns]
+
+        offset = self.weights.take(f"{name}.bias", self.hidden)[split.rows].clone() if bias else None
+        return OutputProjection(split, self.pack(name, read, offset if split.adds else None))
 
     def rope_table(self, rope: Rope) -> Tensor:
         if rope not in self._tables:
@@ -104,20 +116,3 @@ class WeightLoader:
             table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
             self._tables[rope] = table.to(self.kernels.device)
         return self._tables[rope]
-
-
-@dataclass(frozen=True)
-class RowParallelLinear:
-    """The product that ends a block, over this rank's share of the inputs."""
-
-    kernels: Kernels
-    ranks: Ranks
-    matrix: Matrix
-
-    def start(self, x: Tensor, residual: Tensor) -> None:
-        """Only the first rank keeps the residual, so the sum over the ranks is the new residual."""
-        self.kernels.linear(x, self.matrix, residual, add=self.ranks.first)
-
-    def add(self, x: Tensor, residual: Tensor) -> None:
-        self.start(x, residual)
-        self.ranks.all_reduce(self.kernels, residual)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from twostroke.checkpoint.folder import read_config
 from twostroke.checkpoint.quantization import read_quantization
-from twostroke.checkpoint.tensor_index import CODES, PLAIN, fingerprint, list_tensors, stored_precision
+from twostroke.checkpoint.tensor_index import CODES, PLAIN, Stored, fingerprint, list_tensors, stored_precision
+from twostroke.checkpoint.wrappers import text_config
 from twostroke.cluster.errors import UserError
 from twostroke.engine.models.quantized_layouts import StoredMatrix, code_names, read_quantized
 from twostroke.kernels.quantized import Weight, widen
@@ -27,7 +28,7 @@ BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved alone, it has these 
 
 
 def declared_dtype(folder: Path, default: torch.dtype) -> torch.dtype:
-    config = read_config(folder / "config.json")
+    config = text_config(read_config(folder / "config.json"))
     name = config.get("dtype") or config.get("torch_dtype")
     return getattr(torch, name) if name in ("float32", "float16", "bfloat16") else default
 
@@ -35,9 +36,9 @@ def declared_dtype(folder: Path, default: torch.dtype) -> torch.dtype:
 class Weights:
     """Tensors are views of the mapped file, which is unmapped when the last of them is dropped."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stored: dict[str, Stored] | None = None) -> None:
         self.folder = folder
-        self._stored = list_tensors(folder)
+        self._stored = list_tensors(folder) if stored is None else stored
         self._taken: set[str] = set()
         self.widened = declared_dtype(folder, torch.bfloat16)
         self._declared = read_quantization(folder)
@@ -88,8 +89,11 @@ class Weights:
         configs = [self.folder / name for name in ("config.json", "hf_quant_config.json")]
         return sorted({each.path for each in self._stored.values()}) + [path for path in configs if path.is_file()]
 
-    def names(self, prefix: str) -> list[str]:
+    def names(self, prefix: str | tuple[str, ...]) -> list[str]:
         return [name for name in self._stored if name.startswith(prefix)]
+
+    def ignore(self, prefix: str | tuple[str, ...]) -> None:
+        self._taken.update(self.names(prefix))
 
     def other_heads(self) -> list[str]:
         """A target's tensors that are no part of its language model, such as the value head of a PPO run."""
@@ -116,6 +120,15 @@ class Weights:
             return file.get_tensor(key) if expert is None else file.get_slice(key)[expert]
 
 
+def made_up(name: str, shape: tuple[int, ...]) -> Tensor | None:
+    """Harmless values for the tensors that the loader itself looks into."""
+    if name == "draft_token_ids" or name.endswith("tid2eid"):
+        return torch.arange(shape[-1]).expand(shape)
+    if name == "d2t":
+        return torch.zeros(shape, dtype=torch.int64)
+    return torch.ones(shape) if name.endswith("layer_scalar") else None
+
+
 class DummyWeights(Weights):
     """Random weights for benchmarks, made on the device. Every worker makes the same ones."""
 
@@ -125,10 +138,8 @@ class DummyWeights(Weights):
         self.widened = declared_dtype(folder, torch.float32)
 
     def matrix(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
-        if name == "draft_token_ids":
-            return torch.arange(*shape)
-        if name == "d2t":
-            return torch.zeros(shape, dtype=torch.int64)
+        if (known := made_up(name, shape)) is not None:
+            return known
         tensor = torch.empty(shape, dtype=self.widened, device=self._device)
         if len(shape) == 1:
             return tensor.fill_(0 if name.endswith("bias") else 1)

@@ -13,9 +13,11 @@ import torch
 
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.sampling import SamplingParams
+from twostroke.engine.kv_cache.storage import PageTable
+from twostroke.engine.models.workspace import Workspace
 from twostroke.engine.runner.plan import Limits, Plan
 from twostroke.kernels import interface as k
-from twostroke.kernels.interface import FIELDS, RUN_COLUMNS, Kernels, Slots
+from twostroke.kernels.interface import FIELDS, RUN_COLUMNS, Kernels, Rows, Slots
 from twostroke.kernels.noise import seed_words
 
 
@@ -30,10 +32,20 @@ class Shape(NamedTuple):
     depth: int
 
 
+def common_shape(kernels: Kernels, plans: Sequence[Plan]) -> Shape:
+    """The smallest that all these fit."""
+
+    def counts(plan: Plan) -> tuple[int, ...]:
+        rows, logits = [each.known + each.drafts for each in plan.entries], sum(e.logit_rows for e in plan.entries)
+        return sum(rows), len(rows), max(rows, default=0), logits, len(plan.drafting) * (plan.depth > 0)
+
+    rows, requests, longest, logits, drafting = map(kernels.bucket, map(max, *map(counts, plans)))
+    return Shape(rows, requests, longest, logits, drafting, max(plan.depth for plan in plans) if drafting else 0)
+
+
 class StepInputs:
-    def __init__(self, kernels: Kernels, limits: Limits) -> None:
-        self._kernels = kernels
-        self._limits = limits
+    def __init__(self, kernels: Kernels, limits: Limits, recurrent: bool = False) -> None:
+        self._kernels, self._limits, self._recurrent = kernels, limits, recurrent
         rows, requests = kernels.bucket(limits.rows), kernels.bucket(limits.slots)
         sizes = {
             "slots": rows,
@@ -43,14 +55,15 @@ class StepInputs:
             "starts": requests + 1,
             "runs": requests * RUN_COLUMNS,
             "drafting": requests,
+            "draft_rows": rows * recurrent,
         }
         self._host = np.zeros(sum(sizes.values()), np.int32)
         self._device = kernels.zeros(len(self._host), dtype=torch.int32)
         self._host_parts = dict(zip(sizes, np.split(self._host, np.cumsum(list(sizes.values()))[:-1]), strict=True))
         self.parts = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
 
-    def stage(self, plan: Plan, firsts: Sequence[int] = ()) -> Shape:
-        """Each entry's rows start at its slot's length, or that many `firsts` from it."""
+    def stage(self, plan: Plan, firsts: Sequence[int] = (), padded: Shape | None = None) -> Shape:
+        """Each entry's rows start at its slot's length, or that many `firsts` from it. Ranks may agree on a shape."""
         padding_slot, first_feature_row = self._limits.slots, self._limits.slots + 1
         slots: list[int] = []
         offsets: list[int] = []
@@ -76,7 +89,7 @@ class StepInputs:
         bucket = self._kernels.bucket
         drafting, depth = (len(plan.drafting), plan.depth) if plan.drafting and plan.depth else (0, 0)
         counts = bucket(len(slots)), bucket(len(plan.entries)), bucket(longest), bucket(len(picks)), bucket(drafting)
-        shape = Shape(*counts, depth)
+        shape = padded or Shape(*counts, depth)
         self._fill("slots", slots, shape.rows, padding_slot)
         self._fill("offsets", offsets, shape.rows, 0)
         self._fill("previous", previous, shape.rows, padding_slot)
@@ -84,14 +97,31 @@ class StepInputs:
         self._fill("starts", starts, shape.requests + 1, len(slots))
         self._fill("runs", runs, shape.requests * RUN_COLUMNS, 0)
         self._fill("drafting", list(plan.drafting), shape.drafting, padding_slot)
+        if self._recurrent:
+            self._fill("draft_rows", self._draft_rows(plan), shape.rows, -1)
         self._kernels.upload(self._host, self._device)
         return shape
 
-    def stage_drafting(self, slots: list[int]) -> int:
-        count = self._kernels.bucket(len(slots))
+    def rows(self, shape: Shape, table: PageTable, work: Workspace) -> Rows:
+        """Of the step that was staged last. They are still to be laid out."""
+        positions, tokens = work.column("positions", shape.rows), work.column("tokens", shape.rows)
+        slots, starts = self.parts["slots"][: shape.rows], self.parts["starts"][: shape.requests + 1]
+        mapping = table.slot_mapping[: shape.rows]
+        draft_rows = self.parts["draft_rows"][: shape.rows] if self._recurrent else None
+        return Rows(table.slots, slots, starts, shape.longest, positions, positions, tokens, mapping, draft_rows)
+
+    def stage_drafting(self, slots: list[int], least: int = 0) -> int:
+        count = self._kernels.bucket(max(len(slots), least))
         self._fill("drafting", slots, count, self._limits.slots)
         self._kernels.upload(self._host_parts["drafting"], self.parts["drafting"])
         return count
+
+    def _draft_rows(self, plan: Plan) -> list[int]:
+        found: list[int] = []
+        for entry in plan.entries:
+            first = entry.slot * self._limits.drafts
+            found += [-1] * entry.known + list(range(first, first + entry.drafts))
+        return found
 
     def _fill(self, name: str, values: list[int], padded: int, padding: int) -> None:
         part = self._host_parts[name]
@@ -101,7 +131,7 @@ class StepInputs:
 
 
 NEVER = 2**31 - 1
-GATHERED = 256  # values; a longer run is copied at once, which is ten times as fast
+GATHERED = 256  # values; a longer run is copied at once
 COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from twostroke.engine.drafts.base import Draft
-from twostroke.engine.kv_cache.storage import LayerCache, lay_out
+from twostroke.engine.kv_cache.storage import Caches, first_table, lay_out
 from twostroke.engine.models.workspace import Workspace
 from twostroke.engine.runner.batch import StepInputs
 from twostroke.engine.runner.plan import Limits, Plan, PlanEntry
-from twostroke.kernels.interface import Rows
+from twostroke.kernels.interface import LocalKey, Rows
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Lag:
 
 
 class CatchUp:
-    def __init__(self, draft: Draft, caches: Sequence[LayerCache], limits: Limits, work: Workspace) -> None:
+    def __init__(self, draft: Draft, caches: Caches, limits: Limits, work: Workspace) -> None:
         self._draft, self._caches, self._work, self._most_rows = draft, caches, work, limits.rows
         self._inputs = StepInputs(work.kernels, limits)
         self._lags = [Lag() for _ in range(limits.slots)]
@@ -61,6 +61,9 @@ class CatchUp:
             lag.least_length += entry.known
         self._write(due, whole=True)
 
+    def complete(self, slot: int) -> None:
+        self._write([slot], whole=True)
+
     def _write(self, slots: list[int], whole: bool) -> None:
         """The oldest rows first. Unless `whole`, only as many as one step can have."""
         while slots := [slot for slot in slots if self._lags[slot].rows]:
@@ -78,12 +81,9 @@ class CatchUp:
                 return
 
     def _run(self, entries: list[PlanEntry], firsts: list[int]) -> None:
-        work, table = self._work, self._caches[0].table
-        shape, parts = self._inputs.stage(Plan(entries), firsts), self._inputs.parts
-        positions, tokens = work.column("positions", shape.rows), work.column("tokens", shape.rows)
-        slots, starts, mapping = parts["slots"][: shape.rows], parts["starts"][: shape.requests + 1], table.slot_mapping
-        rows = Rows(table.slots, slots, starts, shape.longest, positions, positions, tokens, mapping[: shape.rows])
-        work.kernels.replay(("catch up", work.kernels.shape_key(rows)), partial(self._extend, rows))
+        kernels, shape = self._work.kernels, self._inputs.stage(Plan(entries), firsts)
+        rows = self._inputs.rows(shape, first_table(self._caches), self._work)
+        kernels.replay(LocalKey(("catch up", kernels.shape_key(rows))), partial(self._extend, rows))
 
     def _extend(self, rows: Rows) -> None:
         lay_out(self._work.kernels, rows, self._inputs.parts["offsets"][: len(rows)], self._caches)

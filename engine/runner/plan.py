@@ -17,10 +17,12 @@ from twostroke.engine.kv_cache.layout import KVLayout
 from twostroke.engine.kv_cache.manager import GroupPages
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
     from twostroke.kernels.interface import Kernels
 
+SCORED_ROWS = 64  # of one prompt in one step, since each is a whole row of logits
 NOT_READY = -1.0  # in place of a confidence: the draft is still catching up, and its guess says nothing of it
 
 
@@ -57,6 +59,10 @@ class PlanEntry:
     sample: bool = True  # verify the drafts and emit the token after those accepted
     forced: int = -1  # synthetic acceptance: accept this many drafts, whatever they are
     scored: int = 0  # logits wanted for this many more rows, just before the sampled ones (prompt logprobs)
+    # Decoding entries that have a `most` pool their `drafts`, and the device deals them out by the head's confidence.
+    # No `most` is above the longest of those `drafts`. Once the step has been read, the entries show the deal.
+    most: int = 0
+    confidences: list[float] | None = None
 
     @property
     def logit_rows(self) -> int:
@@ -72,6 +78,7 @@ class Logits:
     positions: Tensor  # [n] int32, of the row's input token; the row predicts the next position
     tokens: Tensor  # [slots, width] int32: each slot's prompt, output and drafts, by position
     chosen: Tensor  # [n] int32, set once sampled
+    row_tokens: Callable[[], np.ndarray] | None = None  # of all the step's rows. It waits for the drafts, and no longer
 
 
 @dataclass(slots=True)
@@ -83,6 +90,7 @@ class Plan:
     depth: int = 0
     before_sampling: Callable[[Logits], None] | None = None
     after_sampling: Callable[[Logits], None] | None = None
+    reads_rows: bool = False  # a hook wants `Logits.row_tokens`
 
 
 # Waits for a step and gives each entry's new tokens: its accepted drafts, then the target's own; none unless sampled.
@@ -129,6 +137,9 @@ class Executor(Protocol):
         """
 
     def step(self, plan: Plan) -> PendingStep: ...
+
+    def catch_up(self, slot: int) -> None:
+        """Write what a decoding slot lacks of a lazy draft's KV. Not between `propose` and its step."""
 
     def pack(self, pages: Sequence[GroupPages], slot: int | None) -> Tensor:
         """A copy of the pages, then of the states of `slot` if there is one: flat uint8, on the device."""

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.cluster.messages import FailureCode
+from twostroke.cluster.sampling import SamplingParams
 from twostroke.text.grammar.launcher import COMPILE_SECONDS, MASK_TOO_DEAR, TOO_DEAR, Ask, Launcher, Say
 
 STEP_SHARE_SECONDS = 0.05  # that one grammar's masks are planned to take in a step
@@ -36,7 +37,9 @@ NO_PROCESS = "no process could be started for the grammar"
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, pool: "GrammarPool", process: "GrammarProcess", number: int, output: Sequence[int]) -> None:
+    def __init__(
+        self, pool: "GrammarPool", process: "GrammarProcess", number: int, params: SamplingParams, output: Sequence[int]
+    ) -> None:
         self.process, self.number, self.output = process, number, list(output)
         self.mask: bytes | None = None  # for the next position, once it has come
         self.ahead: list[bytes] | None = None  # behind each draft
@@ -44,7 +47,7 @@ class Grammar:
         self.error_code: FailureCode = "invalid_request"
         self.deaths = 0
         self.takes_drafts = True
-        self._pool = pool
+        self._pool, self._params = pool, params
 
     @property
     def settled(self) -> bool:
@@ -53,28 +56,37 @@ class Grammar:
     @property
     def row_limit(self) -> int:
         """The most positions that the next step may verify."""
-        if self.mask is None:
-            return 0
-        return max(self.process.affordable, 1) if self.takes_drafts else 1
+        return 0 if self.mask is None else max(self.prompt_rows, 1)
+
+    @property
+    def prompt_rows(self) -> int:
+        """Those whose masks can be expected within a step, even if it is planned before the tokens that they follow."""
+        return self.process.affordable if self.takes_drafts else min(self.process.affordable, 1)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self.output += tokens
         self.mask, self.deaths = None, 0
         self.process.ask(Ask.ADVANCE, self, tokens)
 
-    def allowed(self, drafts: Sequence[int]) -> list[NDArray[np.bool_]]:
-        """A mask over the vocabulary for the next position, and one after each draft that could be accepted.
+    def look_ahead(self, drafts: Sequence[int]) -> None:
+        """Ask for the masks behind these.
 
-        A draft that its mask forbids can't equal the target's token, so the positions after it are never read. The
-        drafts' masks are missing if they are late.
+        A draft that its mask forbids can't equal the target's token, so the positions after it are never read.
         """
         assert self.mask is not None
-        masks = [self._unpack(self.mask)]
-        if drafts and masks[0][drafts[0]] and self.process.prompt:
-            self.ahead = None
+        self.ahead = None
+        if drafts and self.process.prompt and self._unpack(self.mask)[drafts[0]]:
             self.process.ask(Ask.LOOK_AHEAD, self, drafts)
-            self._pool.wait([self.process])
-            masks += map(self._unpack, self.ahead or ())
+
+    def allowed(self) -> list[NDArray[np.bool_]]:
+        """A mask over the vocabulary for the next position and, unless they are late, one after each possible draft."""
+        assert self.mask is not None
+        masks = [self._unpack(mask) for mask in (self.mask, *(self.ahead or ()))]
+        for mask in masks[: max(self._params.min_tokens - len(self.output), 0)]:
+            without_stops = mask.copy()
+            without_stops[list(self._params.stop_token_ids)] = False
+            if without_stops.any():  # a grammar that is complete ends, whatever `min_tokens` says
+                mask[:] = without_stops
         return masks
 
     def close(self) -> None:
@@ -222,12 +234,14 @@ class GrammarPool:
         self._numbers = itertools.count()
         self._patience = STEP_WAIT_SECONDS  # what is left of it in this step
 
-    def open(self, source: str, output: Sequence[int]) -> Grammar:
-        """The grammar as it stands after `output`, once it has `settled`."""
+    def open(self, params: SamplingParams, output: Sequence[int]) -> Grammar:
+        """The request's grammar as it stands after `output`, once it has `settled`."""
+        source = params.grammar
+        assert source is not None
         if source not in self._used:
             self._used[source] = self._unused.pop(source, GrammarProcess(source))
         process = self._used[source]
-        grammar = Grammar(self, process, next(self._numbers), output)
+        grammar = Grammar(self, process, next(self._numbers), params, output)
         process.users.add(grammar)
         process.ask(Ask.OPEN, grammar, output)
         return grammar
@@ -260,9 +274,12 @@ class GrammarPool:
         """Wait for the masks that should come soon."""
         self._patience = STEP_WAIT_SECONDS
         self.poll()
-        self.wait([process for process in self._used.values() if process.affordable])
+        self._wait([process for process in self._used.values() if process.affordable])
 
-    def wait(self, processes: list[GrammarProcess]) -> None:
+    def wait_for(self, grammars: Iterable[Grammar]) -> None:
+        self._wait([process for process in {grammar.process for grammar in grammars} if process.prompt])
+
+    def _wait(self, processes: list[GrammarProcess]) -> None:
         deadline = time.monotonic() + max(self._patience, LEAST_WAIT_SECONDS)
         while processes := [process for process in processes if process.asked and process.compiled]:
             if time.monotonic() > deadline:

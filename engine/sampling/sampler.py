@@ -14,25 +14,33 @@ from torch import Tensor
 from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.engine.runner.plan import Logits, Plan, PlanEntry
 from twostroke.engine.sampling.logits_processor import LogitsProcessor
+from twostroke.kernels.interface import Kernels
+from twostroke.kernels.reference.penalties import FusesPenalties, penalise
+
+SCORED_ROWS = 64  # of a prompt at a time: a copy of a whole step's logits would take gigabytes that no plan allows for
 
 
 class Logprobs:
     """Logprobs of some rows, on their way to the host: read them only once the step has been read."""
 
-    def __init__(self, values: Tensor, alternatives: int) -> None:
-        self._all: Tensor | None = torch.log_softmax(values, dim=1)
-        self._alternatives = min(alternatives, values.shape[1])
-        self._parts: list[Tensor] = []
+    def __init__(self, alternatives: int) -> None:
+        self._alternatives = alternatives
+        self._all: Tensor | None = None
+        self._blocks: list[list[Tensor]] = []
+
+    def hold(self, values: Tensor) -> None:
+        """The next rows' logits, which may change before their tokens are picked."""
+        self._all = torch.log_softmax(values, dim=1)
 
     def pick(self, tokens: Tensor) -> None:
         assert self._all is not None
         own = self._all.gather(1, tokens.long().clamp(min=0).unsqueeze(1)).squeeze(1)
-        top, ids = self._all.topk(self._alternatives, dim=1)
-        self._parts = [part.to("cpu", non_blocking=True) for part in (own, ids, top)]
+        top, ids = self._all.topk(min(self._alternatives, self._all.shape[1]), dim=1)
+        self._blocks.append([part.to("cpu", non_blocking=True) for part in (own, ids, top)])
         self._all = None
 
     def read(self) -> list[TokenLogprobs]:
-        rows = zip(*(part.tolist() for part in self._parts), strict=True)
+        rows = (row for block in self._blocks for row in zip(*(part.tolist() for part in block), strict=True))
         return [TokenLogprobs(own, tuple(zip(ids, top, strict=True))) for own, ids, top in rows]
 
 
@@ -53,8 +61,14 @@ class Sampled:
     logprobs: Logprobs | None = None
     prompt_logprobs: Logprobs | None = None
 
+    @property
+    def sampled_rows(self) -> slice:
+        return slice(self.first_row + self.entry.scored, self.first_row + self.entry.logit_rows)
 
-def add_sampling_hooks(plan: Plan, processors: Mapping[int, tuple[LogitsProcessor, int]]) -> dict[int, Sampled]:
+
+def add_sampling_hooks(
+    plan: Plan, processors: Mapping[int, tuple[LogitsProcessor, int]], kernels: Kernels
+) -> dict[int, Sampled]:
     """Both mappings are by slot. With each processor comes the end of its request's rows."""
     sampled, row = {}, 0
     for entry in plan.entries:
@@ -62,30 +76,38 @@ def add_sampling_hooks(plan: Plan, processors: Mapping[int, tuple[LogitsProcesso
             sampled[entry.slot] = Sampled(*processors[entry.slot], entry, row)
         row += entry.logit_rows
     if parts := list(sampled.values()):
-        plan.before_sampling = partial(_before_sampling, parts)
+        plan.before_sampling = partial(_before_sampling, parts, kernels)
         plan.after_sampling = partial(_after_sampling, parts)
     return sampled
 
 
-def _before_sampling(parts: Sequence[Sampled], logits: Logits) -> None:
+def _before_sampling(parts: Sequence[Sampled], kernels: Kernels, logits: Logits) -> None:
+    sampling, penalties = [part for part in parts if part.entry.sample], []
     for part in parts:
-        entry, params = part.entry, part.processor.params
-        tokens = logits.tokens[entry.slot]
-        scored = slice(part.first_row, part.first_row + entry.scored)
-        if entry.scored:
-            part.prompt_logprobs = Logprobs(logits.values[scored], params.prompt_logprobs or 0)
-            part.prompt_logprobs.pick(tokens[logits.positions[scored].long() + 1])
-        if not entry.sample:
-            continue
-        sampled = slice(scored.stop, part.first_row + entry.logit_rows)
-        values = logits.values[sampled]
-        if params.logprobs is not None:
-            part.logprobs = Logprobs(values, params.logprobs)
-        part.rows = part.processor.process(values, logits.positions[sampled].unsqueeze(1), tokens[: part.reach])
+        if part.entry.scored:
+            scored = slice(part.first_row, part.first_row + part.entry.scored)
+            part.prompt_logprobs = Logprobs(part.processor.params.prompt_logprobs or 0)
+            following = logits.tokens[part.entry.slot][logits.positions[scored].long() + 1]
+            for block, tokens in zip(logits.values[scored].split(SCORED_ROWS), following.split(SCORED_ROWS)):
+                part.prompt_logprobs.hold(block)
+                part.prompt_logprobs.pick(tokens)
+    for part in sampling:
+        values, processor = logits.values[part.sampled_rows], part.processor
+        if processor.params.logprobs is not None:
+            part.logprobs = Logprobs(processor.params.logprobs)
+            part.logprobs.hold(values)
+        processor.add_biases(values)
+        if penalty := processor.penalty(part.sampled_rows, part.entry.slot, part.reach):
+            penalties.append(penalty)
+    if penalties:
+        apply = kernels.penalise if isinstance(kernels, FusesPenalties) else penalise
+        apply(logits.values, logits.positions, logits.tokens, penalties)
+    for part in sampling:
+        part.processor.mask(logits.values[part.sampled_rows], logits.positions[part.sampled_rows, None])
+        part.rows = part.entry.drafts + 1
 
 
 def _after_sampling(parts: Sequence[Sampled], logits: Logits) -> None:
     for part in parts:
         if part.logprobs:
-            end = part.first_row + part.entry.logit_rows
-            part.logprobs.pick(logits.chosen[part.first_row + part.entry.scored : end])
+            part.logprobs.pick(logits.chosen[part.sampled_rows])

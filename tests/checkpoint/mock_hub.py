@@ -17,6 +17,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.requests, self.downloads = {}, [], []
         self.outage = None  # a status, "reset" or "silence"
+        self.lists_trees = True
+        self.tags = {}
+        self.halfway = lambda name: None  # called in the middle of each file
         self.ended = threading.Event()
 
     def publish(self, folder):
@@ -52,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         route = re.fullmatch(rf"(?:/api/models)?/{NAME}(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
         if not route:
             return self.answer(404, error="RepoNotFound")
-        kind, commit, name = route[1], hub.head if route[2] in (None, "main") else route[2], route[3]
+        kind, commit, name = route[1], (hub.tags | {None: hub.head, "main": hub.head}).get(route[2], route[2]), route[3]
         if (files := hub.commits.get(commit)) is None:
             return self.answer(404, error="RevisionNotFound")
         if kind == "resolve":
@@ -60,11 +63,14 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(404, error="EntryNotFound", commit=commit)
             hub.downloads += [name] * (self.command == "GET")
             return self.answer(200, files[name], commit=commit)
+        if kind == "tree" and not hub.lists_trees:
+            return self.answer(404)
         if kind == "tree":
             inside = {path: data for path, data in files.items() if path.startswith(name)}
             body = [{"type": "file", "path": path, "size": len(x), "oid": digest(x)} for path, x in inside.items()]
         else:
-            body = {"id": NAME, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            sizes = {path: {"size": len(x)} if "blobs=true" in self.path.lower() else {} for path, x in files.items()}
+            body = {"id": NAME, "sha": commit, "siblings": [{"rfilename": path} | sizes[path] for path in files]}
         return self.answer(200, json.dumps(body).encode())
 
     do_HEAD = do_GET
@@ -77,7 +83,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[: len(body) // 2])
+                self.server.halfway(self.path.rpartition("/")[2])
+                self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *_):
         pass

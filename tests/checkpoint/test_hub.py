@@ -1,23 +1,29 @@
 """Models by name: from an empty cache, from what other tools left in it, and while the hub can't be reached."""
 
 import json
+import logging
 import shutil
+import time
 
 import huggingface_hub
 import pytest
 import transformers.utils.hub
 from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
 from huggingface_hub.utils import _http
+from rich.filesize import decimal
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoint.mock_hub import NAME, serving
+from tests.support.clusters import wait_for
 from tests.support.tiny_families import edit_config, write_family
+from twostroke.checkpoint import download
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.checkpoint.hub import resolve
+from twostroke.checkpoint.hub import is_cached, resolve
 from twostroke.checkpoint.tensor_index import fingerprint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.checks import fetch_model
+from twostroke.deploy.revisions import with_folders
 
 TEXT = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 
@@ -55,6 +61,7 @@ def hub(original, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path / "own cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         for api in (hf_api.api, transformers.utils.hub.hf_api()):
             monkeypatch.setattr(api, "endpoint", hub.url)
@@ -98,6 +105,19 @@ def test_the_rest_is_fetched_once_and_then_the_network_is_not_needed(hub, origin
     assert len(hub.downloads) == len(set(hub.downloads)) + (tool == "a cleaned cache")
     hub.requests.clear()
     assert resolve(NAME) == resolve(NAME, weights=False) == text.folder and not hub.requests
+
+
+def test_a_mirror_need_not_list_trees_and_the_hubs_cache_alone_tells_that_nothing_is_missing(
+    hub, published, tmp_path, monkeypatch
+):
+    (published / "chat_template.jinja").unlink()
+    hub.publish(published)
+    hub.lists_trees = False
+    assert fingerprint(resolve(NAME)) == fingerprint(published)
+    assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
+    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path / "another cache"))
+    hub.requests.clear()
+    assert resolve(NAME) and not hub.requests
 
 
 def test_what_transformers_loaded_needs_no_network(hub, published):
@@ -180,3 +200,75 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(hub, published, re
 def test_an_unknown_name(hub):
     with pytest.raises(UserError, match="not on Hugging Face"):
         resolve("owner/other")
+
+
+@pytest.fixture
+def tagged(hub, published):
+    """The commit of the tag v1, which main has left behind."""
+    hub.tags["v1"] = hub.head
+    edit_config(published, rms_norm_eps=1e-3)
+    hub.publish(published)
+    return hub.tags["v1"]
+
+
+@pytest.mark.parametrize("main_is_cached", [False, True])
+def test_a_revision_is_fetched_once_whatever_the_cache_holds_of_main(hub, tagged, main_is_cached):
+    if main_is_cached:
+        resolve(NAME)
+    folder = resolve(NAME, revision="v1")
+    assert folder.name == tagged and Checkpoint.open(folder).config["rms_norm_eps"] != 1e-3
+    hub.requests.clear()
+    assert resolve(NAME, revision="v1") == resolve(NAME, revision=tagged) == folder and not hub.requests
+    assert resolve(NAME).name == hub.head
+
+
+def test_a_launch_holds_on_to_the_commits_that_it_found(hub, tagged):
+    settings = fetch_model(Settings(NAME, revision="v1", draft=NAME, draft_revision="main"), weights=True)
+    assert (settings.model, settings.revision, settings.draft_revision) == (NAME, tagged, hub.head)
+    hub.tags["v1"], hub.outage = hub.head, 503
+    role = with_folders(settings, weights=True)
+    assert role.model.endswith(tagged) and role.draft.endswith(hub.head) and role.model_names == (NAME,)
+
+
+def test_a_revision_that_does_not_exist_is_never_replaced_by_another(hub, original):
+    resolve(NAME)
+    for revision in ("v9", "0" * 40):
+        with pytest.raises(UserError, match=f"has no branch, tag or commit '{revision}'"):
+            resolve(NAME, revision=revision)
+    with pytest.raises(UserError, match="only a Hugging Face name has revisions"):
+        resolve(str(original), revision="v1")
+    with pytest.raises(UserError, match="--draft-revision needs a Hugging Face name as --draft"):
+        Settings(NAME, draft_revision="v1")
+
+
+def test_a_download_tells_its_bytes(hub, original, monkeypatch, caplog):
+    sizes = [path.stat().st_size for path in original.glob("model-*")]
+    monkeypatch.setattr(download, "REPORT_SECONDS", 0.01)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    halfway = f"downloading {NAME}: {decimal(sum(size // 2048 * 1024 for size in sizes))} of {decimal(sum(sizes))}"
+    hub.halfway = lambda name: name.startswith("model-") and wait_for(lambda: halfway in caplog.text, timeout=60)
+    with caplog.at_level(logging.INFO, "twostroke"):
+        resolve(NAME)
+    assert halfway in caplog.text and caplog.messages[-1].startswith(f"downloaded {decimal(sum(sizes))} in")
+
+
+def test_ctrl_c_ends_a_download_that_the_next_start_completes(hub, original, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    folder = resolve(NAME, weights=False)
+    hub.halfway = lambda name: time.sleep(0.2 * name.startswith("model-"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(download, "wait", lambda calls, *rest: interrupt() if calls else ((), ()))
+        resolve(NAME)
+    assert not is_cached(NAME) and not is_cached(str(folder))
+    assert resolve(NAME) == folder and fingerprint(folder) == fingerprint(original)
+
+
+@pytest.mark.long
+def test_a_model_that_is_too_large_for_the_host_is_refused_before_its_weights_are_downloaded(hub, published):
+    edit_config(published, hidden_size=2**17, intermediate_size=2**24)
+    hub.publish(published)
+    with pytest.raises(UserError, match=rf"{NAME} won't fit: with [\d.]+ TB of weights.*No flag makes it fit"):
+        fetch_model(Settings(NAME, revision="main", device="cpu"), weights=True)
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)

@@ -6,48 +6,14 @@ import weakref
 
 import psutil
 import pytest
-import torch
 import zmq
 
+from tests.cluster.links import PAGE_BYTES, assert_crosses, chunk, collect, link_threads, open_end
 from tests.support.clusters import wait_for
-from twostroke.cluster.kv_transfer.connector import Broken, Received, Sent
-from twostroke.cluster.kv_transfer.link import LinkConnector
-from twostroke.cluster.messages import Announcement, KVChunk, Segment
-from twostroke.cluster.network import Network
-from twostroke.cluster.settings import Settings
+from twostroke.cluster.kv_transfer import link
+from twostroke.cluster.kv_transfer.connector import Broken, Sent
+from twostroke.cluster.messages import Announcement
 from twostroke.cluster.wire import send
-
-PAGE_BYTES = 4096
-
-
-def open_end(page_bytes=PAGE_BYTES, capacity=2**27, **settings):
-    settings = Settings(**settings)
-
-    def payload_bytes(chunk):
-        return chunk.end // 16 * page_bytes
-
-    return LinkConnector(settings, Network(settings), torch.device("cpu"), payload_bytes, capacity, lambda: None)
-
-
-def chunk(request, pages=2):
-    """With its payload."""
-    described = KVChunk(request, 0, 0, 16 * pages, (Segment(0, 0, 16 * pages),), 7)
-    return described, torch.randint(256, (pages * PAGE_BYTES,), dtype=torch.uint8)
-
-
-def collect(end, count=1):
-    events = []
-    wait_for(lambda: events.extend(end.poll()) or len(events) >= count, "link events", interval=0.002)
-    return events
-
-
-def assert_crosses(sender, receiver, sent):
-    described, payload = sent
-    sender.save(receiver.addresses, described, payload)
-    (received,) = collect(receiver)
-    assert isinstance(received, Received) and received.chunk == described
-    assert torch.equal(received.payload, payload)
-    assert collect(sender) == [Sent(described, payload.numel())]
 
 
 @pytest.mark.parametrize("settings", [{}, {"advertise": "::1"}, {"secret": "shared", "port_range": "29310-29390"}])
@@ -90,13 +56,24 @@ def test_a_silent_peer_breaks_its_own_link_and_no_other():
         sender.save((address,), *chunk("second"))
         assert_crosses(sender, receiver, chunk("other"))
         sender.disconnect([address])
-        assert collect(sender, 2) == [Broken(("first", 0)), Broken(("second", 0))]
+        assert set(collect(sender, 2)) == {Broken(("first", 0)), Broken(("second", 0))}
 
 
 def test_a_link_that_one_end_gave_up_is_formed_again():
     sender, receiver = open_end(), open_end()
     assert_crosses(sender, receiver, chunk("before"))
     receiver.disconnect(sender.addresses)
+    wait_for(lambda: not link_threads(sender, receiver), "both ends to let the link go")
+    assert_crosses(sender, receiver, chunk("after"))
+
+
+def test_a_link_that_one_end_gave_up_without_a_word_loses_one_chunk(monkeypatch):
+    sender, receiver = open_end(), open_end()
+    assert_crosses(sender, receiver, chunk("before"))
+    with monkeypatch.context() as patch:
+        patch.setattr(link, "send", lambda *_: None)
+        receiver.disconnect(sender.addresses)
+        wait_for(lambda: not link_threads(sender), "the receiver to let the link go")
     sender.save(receiver.addresses, *chunk("lost"))
     assert collect(sender) == [Broken(("lost", 0))]
     assert collect(receiver) == [Broken(("lost", 0))]
@@ -145,3 +122,18 @@ def test_a_cancelled_chunk_is_let_go_even_while_its_link_is_stuck():
         assert alive() is None
         sender.disconnect([address])
         assert collect(sender) == [Broken(("stuck", 0))]
+
+
+def test_abandoning_a_link_lets_its_queue_go_while_its_thread_is_stuck():
+    sender, receiver = open_end(transfer_timeout=600), open_end(capacity=PAGE_BYTES)
+    sender.save(receiver.addresses, *chunk("unread"))
+    assert isinstance(collect(sender)[0], Sent)
+    sender.save(receiver.addresses, *chunk("stuck"))
+    described, payload = chunk("queued")
+    sender.save(receiver.addresses, described, payload)
+    alive = weakref.ref(payload)
+    del payload
+    sender.disconnect(receiver.addresses)
+    assert alive() is None and Broken(("queued", 0)) in sender.poll()
+    receiver.disconnect(sender.addresses)
+    wait_for(lambda: not link_threads(sender, receiver), "both ends to let the link go")

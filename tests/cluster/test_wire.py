@@ -18,7 +18,22 @@ PARAMS = SamplingParams(seed=2**63 - 1, temperature=0.1 + 0.2, logit_bias=((5, -
 JOB = m.Job("r", [1, 2], PARAMS, [3], 1, 12.5, "tcp://127.0.0.1:1", "salt", "parent")
 SCORES = [TokenLogprobs(float("-inf"), ((4, -0.25),))]
 EXAMPLES = [
-    m.Ping(3, ("a",)),
+    m.Ping(3, ("a",), "router", 5.0),
+    m.Routers({"router": "tcp://127.0.0.1:1"}),
+    m.Load(3, 200),
+    m.RouterReport(
+        m.RouterInfo("router", "a"),
+        2,
+        m.Fingerprint({"a": "b"}),
+        "ready",
+        True,
+        m.RouterUsage(3, 1, 4),
+        {"d": 3},
+        {"router": "a"},
+        m.RouterFigures({"delivered_tokens": 7}, 12.5, {"folder": 9}),
+    ),
+    m.Connections("router", 4),
+    m.History(1, {"d": {"steps": 2}}, m.Folded(1, {"steps": 5}, ["e"])),
     m.Rejoin(),
     m.Refused("why"),
     m.Dismissed(),
@@ -41,6 +56,11 @@ EXAMPLES = [
     m.Dropped("r", 1, "link"),
     m.Failed("r", 1, "why"),
     m.Leaving(),
+    m.ListCache(),
+    m.ResetCache(3, tiers=True),
+    m.CacheReport(4, bytes(range(240, 256)), b"\xff" * 32, whole=True),
+    m.CacheReset(3, True),
+    m.Stats({}, {}, tiers={"folder": m.TierStats(hit_tokens=16, held_bytes=2**40)}),
 ]
 
 

@@ -1,6 +1,8 @@
 """A device and a head made of numbers, to run the planners against."""
 
 import random
+from itertools import accumulate
+from operator import mul
 
 from twostroke.cluster.draft_schedule import parse_draft_length
 from twostroke.cluster.sampling import SamplingParams
@@ -19,6 +21,7 @@ DEVICES = {
     "fast cpu": (lambda rows: max(2.9 + 0.03 * rows, 0.4 + 0.35 * rows), lambda count: 0.17 + 0.03 * count),
     "slow cpu": (lambda rows: max(14.3 + 0.5 * rows, 3 + rows), lambda count: 0.9 + 0.08 * count),
     "gpu": (lambda rows: max(6 + 0.004 * rows, 1.5 + 0.028 * rows), lambda count: 0.45 + 0.002 * count),
+    "gpu, block draft": (lambda rows: max(6 + 0.004 * rows, 1.5 + 0.028 * rows), lambda count: 0.1 + 0.001 * count),
 }
 
 
@@ -42,8 +45,8 @@ class Simulation:
     def planner(self, kind, golden=None, skew=lambda rows: 1.0):
         depth = CostCurve({count: self.depth_cost(count) for count in KNOTS})
         costs = Costs(CostCurve({rows: self.step_cost(rows) * skew(rows) for rows in KNOTS}), depth, depth)
-        if kind == "ahead":
-            return Planner(costs, golden or Golden(), LONGEST)
+        if kind in ("ahead", "dealing"):
+            return Planner(costs, golden or Golden(), LONGEST, deals=kind == "dealing")
         return StepwisePlanner(costs, golden or Golden(), LONGEST, self, lambda: self.now)
 
     def fixed(self, length, golden=None):
@@ -72,14 +75,23 @@ class Simulation:
             started = self.now
             choices = policy.choose(self.batch, 0)
             drafting = [slot for slot, choice in enumerate(choices) if choice.in_step]
-            for depth in range(max((choices[slot].length for slot in drafting), default=0)):
-                self.propose(drafting, depth)
+            depths = range(max((choices[slot].length for slot in drafting), default=0))
+            stated = dict(zip(drafting, zip(*[self.propose(drafting, depth) for depth in depths])))
+            self._deal({slot: choice for slot, choice in enumerate(choices) if choice.share >= 0}, stated)
             self._spend(self.step_cost(len(choices) + sum(choice.length for choice in choices)))
             policy.timed(choices, self.now - started)
             self.lengths = [choice.length for choice in choices]
             for request, choice in zip(self.batch, choices, strict=True):
                 tokens += self._verify(policy, request, choice)
         return tokens / self.spent
+
+    def _deal(self, choices, stated):
+        offers = []
+        for slot, choice in choices.items():
+            choice.confidences, choice.length = list(stated[slot][: choice.length]), 0
+            offers += [(chance, slot) for chance in accumulate(choice.confidences, mul)]
+        for _, slot in sorted(offers, reverse=True)[: sum(choice.share for choice in choices.values())]:
+            choices[slot].length += 1
 
     def _verify(self, policy, request, choice):
         right = self.right[request.slot]

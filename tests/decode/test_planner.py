@@ -60,6 +60,16 @@ def test_confidence_beats_every_fixed_length():
     assert simulation.run(simulation.planner("stepwise"), 4000) > best_fixed("slow cpu", 1, 0.7)
 
 
+@pytest.mark.parametrize(("requests", "quality", "pays"), [(8, 0.7, False), (64, 0.0, False), (128, 0.7, True)])
+def test_dealing_rows_gains_as_much_as_waiting_for_the_confidences(requests, quality, pays):
+    rates = {}
+    for kind in ("dealing", "stepwise", "ahead"):
+        simulation = Simulation("gpu, block draft", requests, lambda slot: quality, noise=0.2)
+        rates[kind] = simulation.run(simulation.planner(kind, GOLDEN), steps_for(requests))
+    assert rates["dealing"] >= 0.97 * max(rates.values())
+    assert (rates["ahead"] < 0.97 * rates["dealing"]) == pays
+
+
 @pytest.mark.parametrize("kind, device", [("stepwise", "fast cpu"), ("ahead", "gpu")])
 def test_it_goes_down_to_no_drafts_and_back_and_the_alarm_follows(kind, device):
     simulation = Simulation(device, 1, lambda slot: 0.0)

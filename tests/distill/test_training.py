@@ -28,7 +28,7 @@ from twostroke.engine.offline import generate
 def engine_acceptance_length(model, head, answers, length):
     """Decode the answers again with the head as a draft; the text must not change."""
     settings = Settings(model=model, draft=str(head), draft_length=str(length), device="cpu", threads=1)
-    engine = make_decode_engine(replace(settings, max_model_len=1024, max_running=32))
+    engine = make_decode_engine(replace(settings, max_model_len=512, max_running=32))
     prompts = [answer.tokens[: answer.prompt_length].tolist() for answer in answers]
     params = [SamplingParams(max_tokens=answer.anchors + 1) for answer in answers]
     for index, output in generate(engine, prompts, params):
@@ -47,6 +47,19 @@ def test_a_trained_head_is_accepted_in_the_engine_as_often_as_estimated(answered
     real = engine_acceptance_length(answered.model, tmp_path, held_out, 3)
     assert real > 1.6
     assert config["training"]["held_out_acceptance_length"]["3"] == pytest.approx(real, rel=0.04)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_text", "gpt_oss", "gemma3_text", "gemma4_text", "minimax_m2", "minimax_m3_vl_text"]
+)
+def test_a_head_for_a_newer_family(answered, family, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(pipeline, "_HELD_OUT_SHARE", 0.25)
+    options = replace(answered, model=str(family(name)[0]), out=tmp_path / "head", work_dir=tmp_path / "work")
+    pipeline.train(replace(options, num_prompts=64, max_tokens=16, epochs=2))
+    estimated = json.loads((options.out / "config.json").read_text())["training"]["held_out_acceptance_length"]["3"]
+    _, held_out = pipeline.hold_out([answer for answer in read_answers(options) if answer.anchors])
+    assert engine_acceptance_length(options.model, options.out, held_out, 3) == pytest.approx(estimated, rel=0.06)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

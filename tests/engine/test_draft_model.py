@@ -15,6 +15,8 @@ from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
+from twostroke.decode.engine import make_decode_engine
+from twostroke.deploy.checks import fetch_model
 from twostroke.engine.loader import model_config
 from twostroke.engine.runner.plan import NOT_READY, Plan, PlanEntry
 from twostroke.golden.lookup import resolve
@@ -167,7 +169,7 @@ def test_another_vocabulary_is_refused(target, small, tmp_path):
 
 @pytest.mark.parametrize("available", [True, False])
 def test_auto_takes_the_sibling_that_the_table_names(target, small, tmp_path, monkeypatch, caplog, available):
-    def download(name):
+    def download(name, weights):
         assert "downloading owner/small" in caplog.text
         if not available:
             raise UserError("downloading it failed")
@@ -180,5 +182,10 @@ def test_auto_takes_the_sibling_that_the_table_names(target, small, tmp_path, mo
     found = model_config.read_model_config(settings, Checkpoint.open(target))
     assert found.draft_kind == ("model" if available else "lookup")
     assert ("drafting by lookup" in caplog.text) != available
+    assert fetch_model(settings, weights=True).draft == ("auto" if available else "lookup")
     for draft in ("auto", "owner/small", "/a/copy/of/Small"):
         assert resolve(replace(settings, draft=draft)).prior() == {1: 1.7}
+    priors = []
+    monkeypatch.setattr("twostroke.decode.engine._policy", lambda _, __, golden, ___: priors.append(golden.prior()))
+    make_decode_engine(replace(settings, kernels="reference"))
+    assert priors == [{1: 1.7} if available else {}]

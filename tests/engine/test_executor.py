@@ -1,3 +1,5 @@
+import contextlib
+
 import psutil
 import pytest
 import torch
@@ -35,9 +37,10 @@ def pair(request, family, tmp_path_factory):
     assert not any(psutil.pid_exists(pid) for pid in sharded.processes.pids)
 
 
-def test_logits_match_transformers_and_do_not_depend_on_the_batch(pair):
-    sharded, _, oracle = pair
+def test_logits_match_transformers_and_depend_on_neither_the_ranks_nor_the_batch(pair):
+    sharded, single, oracle = pair
     whole = logits_of(sharded, TOKENS)
+    assert torch.equal(whole, logits_of(single, TOKENS))
     assert_close(whole, oracle_logits(oracle, TOKENS), atol=2e-4, rtol=0)
     assert torch.equal(logits_of(sharded, TOKENS, [1, 16, 3, 30], company=True), whole)
 
@@ -56,7 +59,7 @@ def test_the_sharded_draft_gives_the_whole_one_s_logits_after_a_copy_of_its_page
         admit(runner, 2, [*TOKENS, first], length=len(TOKENS))
         runner.unpack(in_every_group(runner, pages_of(2)[:4]), 2, payload)
         found.append(torch.cat([draft_logits(runner, [2], depth)[0] for depth in range(3)]))
-    assert_close(*found, atol=3e-4, rtol=0)
+    assert torch.equal(*found)
 
 
 def test_every_rank_goes_on_from_the_token_that_a_hook_forced(pair):
@@ -76,7 +79,7 @@ def test_a_rank_holds_only_its_share(pair):
     sharded, whole, _ = pair
     assert sharded.runner.model.layers[0].mlp.gate_up.outputs == 35 < whole.model.layers[0].mlp.gate_up.outputs
     assert sharded.runner.model.layers[0].attention.heads.queries < whole.model.layers[0].attention.heads.queries
-    assert sharded.identity.fingerprint.required["KV layout"] != whole.identity.fingerprint.required["KV layout"]
+    assert sharded.identity.fingerprint == whole.identity.fingerprint
 
 
 @pytest.mark.parametrize(("queries", "kv"), [(9, 3), (32, 8), (6, 1), (4, 4), (10, 2)])
@@ -87,6 +90,24 @@ def test_every_query_head_is_on_one_rank_with_its_kv_head(queries, kv):
         for own, own_kv in shares:
             assert len(own) and len(own) % len(own_kv) == 0
             assert {head // (queries // kv) for head in own} == set(own_kv)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("qwen3_5_moe_text", 3),
+        pytest.param("deepseek_v4 dspark", 2, marks=pytest.mark.long),
+        ("minimax_m2", 2),
+        *(pytest.param(name, 3, marks=pytest.mark.long) for name in ("gpt_oss", "glm_moe_dsa", "minimax_m3_vl_text")),
+        *(pytest.param(name, 3, marks=pytest.mark.long) for name in ("gemma4_text", "gemma4_text small")),
+    ],
+)
+def test_other_kinds_of_layer(family, name, ranks):
+    folder, oracle = family(name)
+    with contextlib.closing(open_runner(folder, "auto", tp=ranks)) as sharded:
+        assert_close(logits := logits_of(sharded, TOKENS), oracle_logits(oracle, TOKENS), atol=2e-4, rtol=0)
+        assert torch.equal(logits, logits_of(open_runner(folder, "auto"), TOKENS))
+        assert generate(sharded, TOKENS, 8, drafts=2 * bool(sharded.draft_block)) == oracle_greedy(oracle, TOKENS, 8)
 
 
 def test_too_many_ranks_are_refused_before_any_starts(tiny_model):

@@ -23,9 +23,9 @@ PLAIN = SamplingParams(30, temperature=1.0, seed=1)
 FREE = replace(PLAIN, max_tokens=60, stop_token_ids=(EOS,), grammar="start: /[ -~]{200}/", logprobs=1)
 
 
-@pytest.fixture
-def engine(engines):
-    made = engines("head", 3)
+@pytest.fixture(params=["off", "on"], ids=["in step", "overlapped"])
+def engine(engines, request):
+    made = engines("head", 3, overlap=request.param)
     yield made
     made.close()
 
@@ -97,14 +97,32 @@ def test_a_request_sits_out_while_its_mask_is_late(engine, expected, new_process
 def test_drafts_whose_masks_are_late_change_nothing(engine, expected, monkeypatch):
     allowed, cut = grammar.Grammar.allowed, []
 
-    def without_drafts(self, drafts):
-        cut.append(len(masks := allowed(self, drafts)) - 1)
+    def without_drafts(self):
+        cut.append(len(masks := allowed(self)) - 1)
         return masks[:1]
 
     monkeypatch.setattr(grammar.Grammar, "allowed", without_drafts)
     answer = one(engine, PROMPT, FREE)
     assert (answer.tokens, answer.logprobs) == (expected.tokens, expected.logprobs)
     assert any(cut) and engine.counters.accepted_tokens and not any(output.accepted for output in answer.outputs)
+
+
+def test_a_grammar_ends_no_overlap_and_decodes_in_every_step(engines, expected):
+    engine = engines("head", 3, overlap="on")
+    pair, step, log = begun(engine), engine.executor.step, []
+
+    def logged(plan):
+        log.append(number := len(log))
+        entries, result = len(plan.entries), step(plan)
+        return lambda: read.setdefault(number, (len(log) - number, entries)) and result()
+
+    read, engine.executor.step = {}, logged
+    pair.open(Job("plain", PROMPT, replace(PLAIN, max_tokens=400)))
+    step_until(pair, lambda: pair.answers["constrained"].finish)
+    engine.close()
+    assert pair.answers["constrained"].tokens == expected.tokens
+    # Each step is first read once the next has been launched, and holds both requests.
+    assert len(read) > 10 and set(list(read.values())[:-2]) == {(2, 2)}
 
 
 def test_a_stream_outlives_its_grammars_process_and_the_launcher(engine, expected, new_processes):

@@ -156,9 +156,9 @@ def test_a_recurrent_state_is_kept_on_the_grid_and_at_the_ends_of_the_prompt_and
         world = Model(make_cache(MODELS["recurrent"], 60, slots=1))
         world.complete(prompt, answer)
         snapshots = world.cache.pools[1]
-        snapshots.release(snapshots.allocate(snapshots.total - 4))  # others come, and leave room for four
+        snapshots.release(snapshots.allocate(snapshots.total - 5))  # others come, and leave room for five
         hits.add(world.complete([*(prompt + answer)[:length], 999]))
-    assert hits == {0, 96, 128, 192, 240}
+    assert hits == {0, 96, 112, 128, 192, 240}  # 128 is so near the prompt's end that a follow-up may lack it
 
 
 def test_a_window_is_kept_longest_on_the_grid_and_at_the_ends():
@@ -209,3 +209,16 @@ def test_a_window_beside_full_attention_gets_a_small_pool():
 @pytest.mark.parametrize(("pages", "longest"), [(4, 64), (6, 96), (7, 2**62)])
 def test_only_a_pool_that_holds_a_whole_window_lifts_the_limit_on_length(pages, longest):
     assert plan_layout({Paged((8,), window=64): 8}, pages, 1, 16, 4).max_length == longest
+
+
+def test_a_long_answer_leaves_only_a_few_snapshots_of_a_recurrent_state():
+    world = Model(make_cache(MODELS["recurrent"], 200, slots=8))
+    world.complete(list(range(20)), list(range(300)))
+    assert world.cache.pools[1].cached == len([16, 96, 192, 288, 304, 320])
+
+
+def test_states_and_all_but_the_end_of_a_window_stay_out_of_the_links_cap():
+    sizes = {Paged((1,), tokens_per_entry=128): 8, Paged((2,), tokens_per_entry=4): 32, WINDOW: 160, State((9,)): 10**9}
+    planned = plan_layout(sizes, 1000, 4, 4096, 1)
+    assert planned.groups[0].page_tokens == 16
+    assert planned.crossing_bytes(4096) == 32 * 8 + 256 * 32 + (20 + 128) * 10

@@ -17,8 +17,9 @@ from twostroke.engine.engine import Engine
 from twostroke.golden.lookup import Golden
 
 
-def random_engine(rng, model):
-    runner = FakeRunner(rng.choice([1, 3, 8]), rng.choice([5, 16, 48]), pages=rng.choice([6, 9, 30]), model=model)
+def random_engine(rng, model, replicas=1):
+    slots, rows, pages = rng.choice([1, 3, 8]), rng.choice([5, 16, 48]), rng.choice([6, 9, 30])
+    runner = FakeRunner(slots, rows, pages=pages, model=model, replicas=replicas)
     costs = Costs(CostCurve({1: 1.0, 48: 2.0}), CostCurve({1: 0.02, 8: 0.03}), CostCurve({1: 0.02, 8: 0.03}))
     policy = rng.choice(
         [
@@ -42,11 +43,12 @@ def random_request(rng, histories, limit):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("seed", range(150))
-def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed, model):
+@pytest.mark.parametrize(("seed", "replicas"), [(seed, 1 if seed < 150 else 3) for seed in range(180)])
+def test_any_traffic_gives_the_right_text_and_leaks_nothing(seed, replicas, model):
     rng = random.Random(seed)
-    decode = random_engine(rng, model)
-    prefill = Engine(FakeRunner(rows=20, pages=rng.choice([14, 30]), model=model), overlap=rng.random() < 0.5)
+    decode = random_engine(rng, model, replicas)
+    runner = FakeRunner(rows=20, pages=rng.choice([14, 30]), model=model, replicas=replicas)
+    prefill = Engine(runner, overlap=rng.random() < 0.5)
     pair = Pair(decode, prefill, capacity=rng.choice([1, 2000, 10**6]))
     histories, jobs, cancelled = [[3] * 40], [], set()
     hand_off, preempted = pair.on_reserved, pair.on_dropped
@@ -232,3 +234,29 @@ def test_requests_share_pages_only_under_one_salt_and_with_the_cache_on(cache_pa
     pair.step()
     pair.open(Job("second", [1] * 40, SamplingParams(1), cache_salt=salt))
     assert pair.finish()[1].outputs[0].cached_tokens == hit
+
+
+def test_replicas_share_out_requests_and_keep_a_conversation_and_a_prompt_s_choices_together():
+    pair = Pair(Engine(FakeRunner(slots=32, replicas=4, pages=100)))
+
+    def place(name, prompt, **fields):
+        pair.open(Job(name, prompt, SamplingParams(5), **fields))
+        return pair.decode.engine.requests[name].kv.replica
+
+    assert [place(str(first), [first] * 64) for first in range(8)] == [0, 1, 2, 3] * 2
+    pair.finish()
+    assert [place(f"after {first}", [first] * 64 + [9] * 20) for first in (6, 2, 3)] == [2, 2, 3]
+    assert len({place(f"choice {choice}", [10] * 64, parent="one") for choice in range(3)}) == 1
+    pair.finish()
+    assert len({place(f"alike {index}", [0] * 64 + [index]) for index in range(10)}) > 1  # a shared prefix spreads
+    pair.finish()
+
+
+def test_a_prompt_on_an_idle_replica_gets_few_rows_while_another_decodes():
+    runner = FakeRunner(rows=256, tokens=2000, pages=200, replicas=2)
+    pair = Pair(Engine(runner))
+    pair.open(Job("stream", [1], SamplingParams(50)))
+    pair.step()
+    pair.open(Job("prompt", [2] * 1000, SamplingParams(1)))
+    pair.step()
+    assert [(entry.slot, entry.known) for entry in runner.plans[-1].entries] == [(0, 1), (1, 64)]

@@ -69,7 +69,7 @@ def test_every_start_maps_one_file_and_a_second_reads_no_matrix(cache, folder, m
     second = open_runner(folder, **settings)
     assert read and not [name for name in read if "_proj" in name]
     for runner in (first, second):
-        held = runner.model.layers[1].mlp.down.data, runner.draft.projection.data
+        held = runner.model.layers[1].mlp.experts.down.data, runner.draft.projection.data
         assert {file_behind(tensor) for tensor in held} == set(map(str, entries(cache)))
         assert torch.equal(logits_of(runner, TOKENS), logits_of(private, TOKENS))
         assert generate(runner, TOKENS, 8, drafts=2) == generate(private, TOKENS, 8)
@@ -89,7 +89,7 @@ def test_a_precision_a_processor_and_a_release_each_get_their_own(cache, folder,
     open_runner(folder, max_model_len=64, threads=1)
     assert len(entries(cache)) == 1
     open_runner(folder, quantize="int8")
-    monkeypatch.setattr(weight_cache, "_source", lambda: "another")
+    monkeypatch.setattr(weight_cache, "source_digest", lambda: "another")
     open_runner(folder)
     made = CpuKernels.__init__
     monkeypatch.setattr(

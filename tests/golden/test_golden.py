@@ -6,7 +6,7 @@ from tests.support.clusters import run_cli
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.golden import table as golden_file
-from twostroke.golden.lookup import resolve
+from twostroke.golden.lookup import resolve, sibling_of
 from twostroke.golden.table import Row
 
 TABLE = """\
@@ -77,6 +77,49 @@ def test_the_prior_is_that_of_the_model_and_its_draft(table, tmp_path, model):
     assert prior("auto") == prior("mtp") == {1: 1.5, 3: 2.0}
     assert (prior(tmp_path / "my-head"), prior(tmp_path / "other")) == ({1: 1.7}, {1: 1.6})
     assert prior("lookup") == prior("none") == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "row"),
+    [
+        ("deepseek-ai/DeepSeek-V4-Pro", "auto", ("deepseek-v4-pro", "mtp")),
+        ("nvidia/DeepSeek-V4-Pro-NVFP4", "auto", ("deepseek-v4-pro", "mtp")),
+        ("deepseek-ai/DeepSeek-V4-Pro-0813", "auto", ("deepseek-v4-pro-0813", "dspark")),
+        ("nvidia/DeepSeek-V4-Pro-0813-NVFP4", "dspark", ("deepseek-v4-pro-0813", "dspark")),
+        *(
+            (f"Qwen/Qwen3.5-397B-A17B{end}", "auto", ("qwen3.5-397b-a17b-nvfp4", "mtp"))
+            for end in ("", "-FP8", "-NVFP4")
+        ),
+        ("/hub/models--Qwen--Qwen3.5-397B-A17B-GPTQ-Int4/snapshots/0a", "mtp", ("qwen3.5-397b-a17b-nvfp4", "mtp")),
+        ("zai-org/GLM-5.2", "auto", ("glm-5.2-fp8", "mtp")),
+        ("RedHatAI/GLM-5.2-quantized.w4a16", "auto", ("glm-5.2-fp8", "mtp")),
+        ("moonshotai/Kimi-K2.5", "any/kimi-k2.5-eagle3", ("kimi-k2.5-nvfp4", "eagle3")),
+        ("MiniMaxAI/MiniMax-M3", "any/MiniMax-M3-EAGLE3", ("minimax-m3", "eagle3")),
+        ("MiniMaxAI/MiniMax-M3-MXFP8", "any/MiniMax-M3-EAGLE3", ("minimax-m3", "eagle3")),
+        ("amd/MiniMax-M3-MXFP4", "Inferact/MiniMax-M3-EAGLE3-GQA", ("minimax-m3", "eagle3-gqa")),
+        ("MiniMaxAI/MiniMax-M3", "/heads/MiniMax-M3-EAGLE3-GQA-FP8/", ("minimax-m3", "eagle3-gqa")),
+        ("moonshotai/Kimi-K2.5", "auto", None),
+        ("deepseek-ai/DeepSeek-V4-Pro", "dspark", None),
+        ("deepseek-ai/DeepSeek-V4-Pro-0813", "mtp", None),
+        *((other, "auto", None) for other in ("DeepSeek-V4-Pro-Base", "DeepSeek-V4-Flash", "GLM-5", "GLM-5.2-V2")),
+    ],
+)
+def test_a_model_finds_its_row_under_its_published_name(model, draft, row):
+    found = resolve(Settings(model=model, draft=draft)).row()
+    assert (found and (found.model, found.draft)) == row
+
+
+def test_an_exact_name_wins_and_then_the_unquantized_one(table):
+    for name, length in (("Small-AWQ", 1.1), ("Small-FP8", 1.2)):
+        golden_file.save_row(table, Row(name, "mtp", False, {1: length}))
+    launches = (Settings(model=f"small{end}", golden_table=str(table), thinking="off") for end in ("-fp8", "", "-int4"))
+    assert [resolve(settings).prior()[1] for settings in launches] == [1.2, 1.5, 1.5]
+
+
+def test_a_variant_has_a_sibling_s_row_only_when_it_names_that_draft():
+    model, sibling = "any/SmolLM2-1.7B-Instruct-AWQ", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert sibling_of(Settings(model=model)) is None and not resolve(Settings(model=model)).rows
+    assert resolve(Settings(model=model, draft=sibling)).row().draft == sibling
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,15 @@ def run_without_delivering(pair):
         pair.step()
 
 
+def test_the_first_token_leaves_before_its_kv_is_packed():
+    pair, flushes = make_pair(), []
+    port = pair.prefill.outbox
+    port.flush = lambda: flushes.append(([type(each) for each in pair.messages], len(port.saved)))
+    pair.open(m.Job("r", LONG[:40], PARAMS))
+    run_without_delivering(pair)
+    assert port.saved and next(packed for sent, packed in flushes if m.Output in sent) == 0
+
+
 def test_a_long_prompt_is_packed_only_as_the_link_takes_it_and_its_pages_stay_pinned():
     pair = make_pair()
     pair.open(m.Job("r", LONG, PARAMS))

@@ -1,9 +1,12 @@
 """DeepSeek-V3 and R1: latent attention, experts routed by group beside shared ones, and an MTP layer."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from twostroke.engine.models.config import Config, architecture
 from twostroke.engine.models.families import llama
 from twostroke.engine.models.rope import read_rope, rope_section, yarn_gain
-from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MLASpec, MoESpec
+from twostroke.engine.models.spec import Architecture, AttentionSpec, LayerSpec, MLASpec, MlpSpec, MoESpec, MtpLayers
 
 
 def attention(config: Config) -> MLASpec:
@@ -49,9 +52,14 @@ def experts(config: Config) -> MoESpec:
 
 def with_experts(config: Config, heads: AttentionSpec | MLASpec) -> Architecture:
     dense = config.whole("first_k_dense_replace", low=0)
-    layers = (LayerSpec(heads, llama.mlp(config) if i < dense else experts(config)) for i in range(config.depth))
+    usual = ["dense" if index < dense else "sparse" for index in range(config.depth)]
+    kinds: dict[str, Callable[[Config], MlpSpec | MoESpec]] = {"dense": llama.mlp, "sparse": experts}
+    mlps = config.layer_types(kinds, usual, "mlp_layer_types")
+    layers = (LayerSpec(heads, mlp(config)) for mlp in mlps)
     named = config.with_defaults(num_nextn_predict_layers=config.get("num_mtp_layers"))
-    return architecture(config, layers, mtp_layers=named.whole("num_nextn_predict_layers", 1, low=0, high=64))
+    model, count = architecture(config, layers), named.whole("num_nextn_predict_layers", 1, low=0, high=64)
+    prefixes = tuple(f"model.layers.{config.depth + index}." for index in range(count))
+    return replace(model, mtp=MtpLayers(prefixes, model.layers[-1])) if count else model
 
 
 def describe(config: Config) -> Architecture:

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.engine.models import plain_drafts as plain
+from tests.support.own_drafts import OwnDraft
 from tests.support.runners import (
     admit,
     draft_logits,
@@ -20,7 +21,7 @@ from tests.support.runners import (
 )
 from tests.support.tiny import write_head, write_model
 from tests.support.tiny_drafts import write_dspark, write_eagle3
-from tests.support.tiny_families import edit_config, load_oracle, mtp_oracle
+from tests.support.tiny_families import edit_config, load_oracle, mtp_oracle, randomise
 from twostroke.engine.runner.plan import Plan, PlanEntry
 
 DEPTH = 4
@@ -57,6 +58,9 @@ CASES = [
     "mtp of format version 1",
     "native deepseek_v3",
     "native glm4_moe",
+    *(f"own {name}" for name in ("deepseek_v32", "glm_moe_dsa", "deepseek_v4", "deepseek_v4 dspark")),
+    "native qwen3_5_text",
+    "native qwen3_5_moe_text",
     *(f"eagle3 {name}" for name in EAGLE3),
     *(f"dspark {name}" for name in DSPARK),
 ]
@@ -72,7 +76,9 @@ def build(family, tiny_model, tiny_head, tmp_path):
         if kind == "mtp":
             head = write_head(tmp_path, tiny_model, version=1) if variant else tiny_head
             return tiny_model, head, load_oracle(tiny_model), partial(plain.trained_mtp, head)
-        folder, model = family(variant if kind == "native" else "llama")
+        folder, model = family(variant if kind in ("native", "own") else "llama")
+        if kind == "own":
+            return folder, "auto", model, OwnDraft(model, randomise)
         if kind == "native":
             return folder, "auto", model, partial(plain.native_mtp, mtp_oracle(model))
         if kind == "eagle3":

@@ -63,7 +63,7 @@ def test_int8_inputs_stay_close_and_invariant(layouts, name):
     assert torch.equal(logits_of(runner, TOKENS, [1, 30, 2, 7], company=True), logits_of(runner, TOKENS))
 
 
-@pytest.mark.parametrize("name", ["gptq-act-order", "awq-experts"])
+@pytest.mark.parametrize("name", ["gptq-act-order", pytest.param("awq-experts", marks=pytest.mark.long)])
 def test_ranks_may_cut_through_groups(layouts, name):
     assert largest_error(layouts / name, activations="float32", tp=3) < 2e-4
 
@@ -71,10 +71,11 @@ def test_ranks_may_cut_through_groups(layouts, name):
 @pytest.mark.parametrize("name", [*DENSE, *MOE])
 def test_memory_is_at_most_15_percent_over_the_file(layouts, name):
     tensors = load_file(layouts / name / "model.safetensors")
-    stored = sum(each.nbytes for key, each in tensors.items() if "_proj" in key or "lm_head" in key)
-    assert 0.8 * stored < open_runner(layouts / name).model.matrix_bytes <= 1.15 * stored
+    model, stored = open_runner(layouts / name).model, sum(tensors[key].nbytes for key in tensors if "_proj" in key)
+    assert 0.8 * stored < model.matrix_bytes - model.output.matrix.nbytes <= 1.15 * stored
 
 
+@pytest.mark.long
 def test_the_real_model_as_compressed_tensors_quantizes_it(tmp_path):
     """Its scales are bfloat16, and so are the products that the library dequantizes to."""
     write_layouts(Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").folder, tmp_path, "W4A16-of-64")

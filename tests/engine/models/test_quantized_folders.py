@@ -9,7 +9,11 @@ from torch.testing import assert_close
 
 from tests.support.runners import logits_of, open_runner, oracle_logits, some_tokens
 from tests.support.tiny_families import edit_config, edit_tensors, load_oracle
+from twostroke.checkpoint.quantization import Quantization
 from twostroke.cluster.errors import UserError
+from twostroke.engine.models.quantized_layouts import StoredMatrix, read_quantized
+from twostroke.engine.models.weights import Weights
+from twostroke.kernels.quantized import widen
 
 TOKENS = some_tokens(40)
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -156,3 +160,28 @@ def test_scales_that_do_not_fit(folder, extras, named):
     edit_tensors(folder, convert)
     with pytest.raises(UserError, match=named):
         open_runner(folder, kernels="reference")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour(tmp_path, bits):
+    """GPTQModel writes its first format by taking one from every field of a whole word at once."""
+    count = 32 // bits
+    zeros = [0, 5, 0, 0, 9, 15, 1, 0][:count]
+    word = sum((zero - 1) << bits * place for place, zero in enumerate(zeros)) % 2**32
+    tensors = {"qzeros": torch.tensor([[word]]).int(), "scales": torch.ones(1, count)}
+    stored = StoredMatrix(tmp_path, "", count, count, Quantization(f"int{bits}", "gptq"), tensors.get)
+    weight = read_quantized(stored, "qweight", torch.zeros(1, count, dtype=torch.int32))
+    assert (-widen(weight)[:, 0]).tolist() == zeros
+
+
+@pytest.mark.parametrize(
+    "declared", [{"quant_method": "mxfp8", "weight_block_size": [1, 32]}, mixed("MXFP8", "NVFP4")["quantization"]]
+)
+def test_mxfp8_with_bare_exponents(family, tmp_path, declared):
+    shutil.copytree(family("qwen3")[0], tmp_path, dirs_exist_ok=True)
+    name, codes = "model.layers.0.mlp.up_proj.weight", torch.randn(104, 64).to(torch.float8_e4m3fn)
+    exponents = torch.randint(120, 130, (104, 2), dtype=torch.uint8)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: codes, f"{name}_scale_inv": exponents}))
+    edit_config(tmp_path, quantization_config=declared)
+    expected = codes.float() * 2.0 ** (exponents - 127.0).repeat_interleave(32, dim=1)
+    assert torch.equal(Weights(tmp_path).take(name, 104, 64), expected)

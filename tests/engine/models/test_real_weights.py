@@ -72,10 +72,11 @@ def test_auto_takes_the_shipped_head_whose_logits_match_a_plain_implementation(s
     tokens = prompt + runner.step(Plan([PlanEntry(0, len(prompt))]))()[0]
     logits = torch.cat([draft_logits(runner, [0], depth)[0] for depth in range(4)])
     drafts, states = runner.read_tokens(0, len(tokens), 4), oracle_states(oracle, tokens[:-1])
-    expected = plain.trained_mtp(shipped_head(fingerprint(folder)), oracle, states, tokens, drafts)
+    expected = plain.trained_mtp(shipped_head("fingerprint", fingerprint(folder)), oracle, states, tokens, drafts)
     assert_close(logits, expected, atol=2e-3, rtol=0)
 
 
+@pytest.mark.long
 def test_the_larger_model_through_the_whole_cluster():
     folder = resolve(LARGER)
     oracle, chats = load_oracle(folder), prompts(folder)
