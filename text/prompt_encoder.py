@@ -6,6 +6,7 @@ import jinja2
 
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.text.chat_template import ChatTemplate
+from twostroke.text.templates import shipped_templates
 from twostroke.text.tokenizer import load_spec
 
 
@@ -13,7 +14,7 @@ class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         spec = load_spec(checkpoint.folder)
         self._tokenizer = spec.build()
-        source = spec.chat_templates.get("default")
+        source = (spec.chat_templates or shipped_templates(checkpoint.config)).get("default")
         self._template = ChatTemplate(source, spec.special_tokens, str(checkpoint.folder)) if source else None
 
     def encode(self, conversation: list[dict[str, str]]) -> list[int]:

@@ -44,7 +44,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
     text = files.read_text(path)
     named_json = suffix in (".json", ".jsonl", ".ndjson")
     if named_json or re.match(r'\s*(\[\s*[\[{"]|\{\s*")', text):
-        for line, value in _json_values(text, path):
+        for line, value in json_values(text, path):
             for place, record in _unwrap(value):
                 yield f"{path}, {place or f'line {line}'}", record
     else:
@@ -52,7 +52,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {number}", record.strip()
 
 
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Every JSON value with its line, however the values are laid out: one a line, indented, or one in all."""
     decoder, gap = json.JSONDecoder(strict=False), re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*")
     start = end = 0

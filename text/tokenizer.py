@@ -24,6 +24,8 @@ from twostroke.cluster.files import cache_dir
 from twostroke.text.tiktoken_vocabulary import load_tiktoken
 
 FORMAT_VERSION = 2
+# Harmony's and Gemma 4's tokens that end an answer, or hand over to a tool. Not every config lists both.
+_TURN_ENDS = (("<|return|>", "<|call|>"), ("<turn|>", "<|tool_response>"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,13 @@ class TokenizerSpec:
         tokenizer.no_padding()
         return tokenizer
 
+    def turn_end_ids(self) -> list[int]:
+        """Reads only the pipeline's added tokens: its vocabulary can take a second."""
+        key = '"added_tokens":'
+        added, _ = json.JSONDecoder().raw_decode(self.pipeline, self.pipeline.index(key) + len(key))
+        ids = {token["content"]: token["id"] for token in added}
+        return [ids[end] for ends in _TURN_ENDS if ids.keys() >= set(ends) for end in ends]
+
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     return load_spec(folder).build()
@@ -46,7 +55,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def eos_token_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
     """Every id that ends an answer. A fine-tune may name the token that ends a turn only in its tokenizer's config."""
-    ids = dict.fromkeys([*checkpoint.eos_token_ids, load_spec(checkpoint.folder).eos_token_id])
+    spec = load_spec(checkpoint.folder)
+    ids = dict.fromkeys([*checkpoint.eos_token_ids, spec.eos_token_id, *spec.turn_end_ids()])
     return tuple(token for token in ids if token is not None and token < checkpoint.vocab_size)
 
 

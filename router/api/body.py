@@ -4,16 +4,18 @@ import asyncio
 import difflib
 import json
 import re
+from collections.abc import Iterable, Mapping
 from itertools import chain
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from starlette.requests import ClientDisconnect, Request
 
 from twostroke.router.api import limits
 from twostroke.router.api.errors import ApiError, invalid
+from twostroke.router.api.store.backend import Section, StoredResponse
 
 _CONTAINERS = (dict, list)
 _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
@@ -23,7 +25,7 @@ _NOT_SUPPORTED = "not supported on this route; leave it out"
 # Other servers act on these, so ignoring one would give a wrong answer.
 _NEUTRAL_WHEN_EMPTY = (
     "allowed_token_ids", "audio", "bad_words", "chat_template", "compaction", "container", "documents",
-    "dry_multiplier", "early_stopping", "echo", "functions", "grammar", "guided_grammar", "guided_whitespace_pattern",
+    "dry_multiplier", "early_stopping", "echo", "functions", "grammar", "guided_whitespace_pattern",
     "json_schema", "logits_processors", "logprob_token_ids", "logprobs", "lora_path", "mcp_servers", "mirostat",
     "moderation", "no_repeat_ngram_size", "prompt_embeds", "regex", "repetition_detection", "return_prompt_text",
     "return_tokens_as_token_ids", "structural_tag", "suffix", "thread", "tools", "top_a", "top_logprobs",
@@ -69,6 +71,12 @@ class Part(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
+class Query(Part):
+    """The parameters in a URL, which are all text."""
+
+    model_config = ConfigDict(strict=False)
+
+
 class Schema(Part):
     @model_validator(mode="before")
     @classmethod
@@ -81,8 +89,28 @@ class Schema(Part):
 class RequestBody(Schema):
     model: str | None = None
 
+    harmless: ClassVar[frozenset[str]] = _HARMLESS
+    _stored: Mapping[str, StoredResponse] = PrivateAttr(default_factory=dict)
+
+    def references(self) -> dict[str, tuple[Section, ...]]:
+        """The ids of the stored responses that it names, and what it needs of each."""
+        return {}
+
+    @property
+    def stored(self) -> Mapping[str, StoredResponse]:
+        """Those of them that were found."""
+        return self._stored
+
+    def attach(self, stored: Mapping[str, StoredResponse]) -> None:
+        self._stored = stored
+
+    def skipped(self) -> Iterable[str]:
+        """Names for what it holds that is not acted on, beside its unknown fields."""
+        return ()
+
 
 Body = TypeVar("Body", bound=RequestBody)
+Validated = TypeVar("Validated", bound=Part)
 
 
 def at_most(most: int, value: Any) -> Any:
@@ -97,12 +125,15 @@ def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
-    # A page on another site can post a form without asking. It can't post JSON, unless CORS lets it.
-    if "origin" in request.headers and not request.headers.get("content-type", "").lower().startswith(
-        "application/json"
-    ):
+def refuse_forms(request: Request) -> None:
+    """A page on another site can post a form without asking. It can't post JSON, unless CORS lets it."""
+    is_json = request.headers.get("content-type", "").lower().startswith("application/json")
+    if "origin" in request.headers and not is_json:
         raise ApiError("a browser must send Content-Type: application/json", status=415, code="unsupported_media_type")
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    refuse_forms(request)
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise _too_large(max_bytes)
     body = bytearray()
@@ -126,7 +157,12 @@ def parse_body(schema: type[Body], data: bytes) -> tuple[Body, list[str]]:
     """Return the body, and the names of the unknown fields that were ignored."""
     fields = _parse_json(data)
     ignored = _check_other_fields(schema, fields)
-    return validate(schema, fields), ignored
+    body = validate(schema, fields)
+    return body, [*ignored, *body.skipped()]
+
+
+def parse_query(schema: type[Validated], request: Request) -> Validated:
+    return validate(schema, dict(request.query_params))
 
 
 def _parse_json(body: bytes) -> dict[str, Any]:
@@ -171,10 +207,10 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def _check_other_fields(schema: type[BaseModel], body: dict[str, Any]) -> list[str]:
+def _check_other_fields(schema: type[RequestBody], body: dict[str, Any]) -> list[str]:
     """Refuse what is unsupported or looks like a typing mistake, and return the names of the unknown rest."""
-    known = schema.model_fields
-    others = [name for name, value in body.items() if name not in known and name not in _HARMLESS and value is not None]
+    known, harmless = schema.model_fields, schema.harmless
+    others = [name for name, value in body.items() if name not in known and name not in harmless and value is not None]
     if len(others) > limits.UNKNOWN_FIELDS:
         raise ApiError(f"the body has more than {limits.UNKNOWN_FIELDS} unknown fields", code="unknown_parameter")
     unknown = []
@@ -191,7 +227,7 @@ def _check_other_fields(schema: type[BaseModel], body: dict[str, Any]) -> list[s
     return unknown
 
 
-def validate(schema: type[Body], value: dict[str, Any]) -> Body:
+def validate(schema: type[Validated], value: dict[str, Any]) -> Validated:
     try:
         return schema.model_validate(value)
     except ValidationError as failure:

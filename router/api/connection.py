@@ -20,6 +20,7 @@ from twostroke.router.api import limits
 Result = TypeVar("Result")
 
 _HEAD_TOO_LARGE = f"The request's line and headers are larger than the limit of {limits.HEAD_BYTES:,} bytes."
+_INTERRUPT_AGAIN_SECONDS = 0.5
 _PRINTABLE_ID = re.compile(rb"[ -~]{1,%d}" % limits.REQUEST_ID_LENGTH)
 
 
@@ -40,9 +41,14 @@ class HttpConnection(HttpToolsProtocol):
         self._head_timer.cancel()
         if self._write_timer:
             self._write_timer.cancel()
-        for cycle in self._unanswered:  # uvicorn tells only the last of a pipeline
-            cycle.disconnected = True
-            cycle.message_event.set()
+        self._abandon_requests()
+
+    def eof_received(self) -> None:
+        self._abandon_requests()
+
+    def send_400_response(self, message: str) -> None:
+        super().send_400_response(message)
+        self._abandon_requests()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -103,6 +109,12 @@ class HttpConnection(HttpToolsProtocol):
         super().resume_writing()
         if self._write_timer:
             self._write_timer.cancel()
+
+    def _abandon_requests(self) -> None:
+        """uvicorn tells only the last of a pipeline, and only once the client has taken all that was written."""
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
 
     def _await_head(self) -> None:
         self._head_timer = self.loop.call_later(limits.HEAD_SECONDS, self.transport.close)
@@ -170,15 +182,24 @@ class _Job(Generic[Result]):
 
     def run(self) -> Result:
         try:
-            with self._lock:
-                self._thread = threading.get_ident()
-            return self._work()
-        finally:
-            with self._lock:
-                self._thread = None
+            try:
+                with self._lock:
+                    self._thread = threading.get_ident()
+                return self._work()
+            finally:
+                self._leave()
+        except _Interrupted:
+            self._leave()  # the exception may have come during the first try
+            raise
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._thread = None
 
     def interrupt(self) -> None:
+        """Until it works: Python drops an exception that comes during a finalizer or a weak reference's callback."""
         with self._lock:
             self._work = lambda: None  # a job that is still queued lets go of its body
             if self._thread is not None:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interrupted))
+                asyncio.get_running_loop().call_later(_INTERRUPT_AGAIN_SECONDS, self.interrupt)

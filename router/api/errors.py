@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
 from twostroke.router.core.sequence import DispatchError
@@ -13,7 +13,9 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_ANTHROPIC_NAMES = {"response_format": "output_config.format"}  # of the chat request that its body becomes
+# These routes' own names for fields of the chat request that their body becomes.
+_ANTHROPIC_NAMES = {"response_format": "output_config.format"}
+_RESPONSES_NAMES = {"response_format": "text.format", "messages": "input"}
 _MESSAGE_LENGTH = 1000
 
 
@@ -45,6 +47,7 @@ class PromptTooLong(ApiError):
     """Agents recognise each API's own words for this, and shorten their history."""
 
     anthropic_message: str
+    events: str | None = None  # a stream that says so, in place of the HTTP error
 
 
 def too_long(param: str, tokens: int, limit: int, exact: bool = True, cause: str = "") -> ApiError:
@@ -67,11 +70,17 @@ def error_body(error: DispatchError, path: str) -> ErrorBody:
         message = error.anthropic_message
     elif anthropic and param in _ANTHROPIC_NAMES and error.code != "unknown_parameter":
         param, message = _ANTHROPIC_NAMES[param], message.replace(param, _ANTHROPIC_NAMES[param], 1)
+    elif path.startswith("/v1/responses") and error.code != "unsupported_parameter":
+        if param and (own := _RESPONSES_NAMES.get(param.partition("[")[0])):  # messages are not counted as items are
+            param, message = own, message.replace(param, own, 1)
+        message = message.replace("combined with response_format", "combined with text.format")
     details: ErrorDetails = {"message": message, "type": kind, "param": param, "code": error.code}
     return {"type": "error", "error": details} if anthropic else {"error": details}
 
 
-def error_response(error: DispatchError, path: str, headers: dict[str, str] | None = None) -> JSONResponse:
+def error_response(error: DispatchError, path: str, headers: dict[str, str] | None = None) -> Response:
+    if isinstance(error, PromptTooLong) and error.events:
+        return Response(error.events, headers=headers, media_type="text/event-stream")
     retry = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
     return JSONResponse(error_body(error, path), error.status, retry | (headers or {}))
 

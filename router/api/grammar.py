@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import re
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,9 +18,10 @@ from twostroke.router.api.body import is_too_deep
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.protocol import GenerationRequest, StructuredOutputs
 from twostroke.router.core.sequence import DispatchError
-from twostroke.text.grammar.launcher import COMPILE_SECONDS, TOO_DEAR, Launcher, Say
+from twostroke.text.grammar import gbnf
+from twostroke.text.grammar.launcher import COMPILE_SECONDS, TOO_DEAR, GrammarError, Launcher, Say
 from twostroke.text.grammar.rules import json_rule as json_rule
-from twostroke.text.grammar.rules import lark_rule as lark_rule
+from twostroke.text.grammar.rules import lark_rule
 
 _REMEMBERED = 4096
 _QUICK_COMPILES = 32  # at once, and beside them:
@@ -46,6 +48,7 @@ def requested_constraint(body: GenerationRequest) -> Constraint | None:
         lenient = "response_format" if named and not named.strict else None  # the other fields have no such switch
     patterns = {"guided_regex": body.guided_regex, "structured_outputs.regex": outputs.regex}
     choices = {"guided_choice": body.guided_choice, "structured_outputs.choice": outputs.choice}
+    grammars = {"guided_grammar": body.guided_grammar, "structured_outputs.grammar": outputs.grammar}
     found = [
         *(
             Constraint(name, json_rule(_parsed(name, schema), strict=name != lenient))
@@ -54,6 +57,7 @@ def requested_constraint(body: GenerationRequest) -> Constraint | None:
         ),
         *(Constraint(name, regex_rule(pattern)) for name, pattern in patterns.items() if pattern is not None),
         *(Constraint(name, _choice_rule(words)) for name, words in choices.items() if words is not None),
+        *(Constraint(name, grammar_rule(name, text)) for name, text in grammars.items() if text),
     ]
     if len(found) > 1:
         raise invalid(found[0].param, f"can't be combined with {found[1].param}")
@@ -67,25 +71,35 @@ def either(answer: Constraint, calls: Constraint) -> Constraint:
 def whole_grammar(
     constraint: Constraint,
     tokenizer: Tokenizer,
-    reasoning_tags: tuple[str, str] | None = None,
+    reasoning_tags: tuple[str, str, bool] | None = None,
     in_reasoning: bool = False,
 ) -> Constraint:
-    """Put free reasoning, where the answer may have some, before the constrained part."""
+    """Put free reasoning, where the answer may have some, before the constrained part.
+
+    `reasoning_tags` are the opening one, the closing one, and whether a reply may start with the closing one.
+    """
     start = "start: answer"
     if reasoning_tags is not None:
-        opening, closing = reasoning_tags
+        opening, closing, closes_unopened = reasoning_tags
         if token := added_token(closing, tokenizer):
             thought = f"THOUGHT? {token}\nTHOUGHT: /(?s:.+)/ & ~(/(?s:.*)/ {quote(closing)} /(?s:.*)/)"
         else:
             thought = f"text\ntext[lazy]: /(?s:.*)/ {quote(closing)}"
         reasoning = r"thought /\n{1,2}/?"
         if not in_reasoning:
-            reasoning = rf'("\n"? {added_token(opening, tokenizer) or quote(opening)} {reasoning})?'
+            alone = f" | {token or quote(closing)}" * closes_unopened
+            pieces = filter(None, re.split("(?<=>)", opening))  # Gemma's is a token and a word
+            opens = " ".join(added_token(piece, tokenizer) or quote(piece) for piece in pieces)
+            reasoning = rf'("\n"? {opens} {reasoning}{alone})?'
         start = f"start: {reasoning} answer\nthought: {thought}"
     lark = f"{start}\nanswer: {constraint.lark}\n"
-    if len(lark) > limits.GRAMMAR_LENGTH:
-        raise invalid(constraint.param, f"its grammar is longer than the limit of {limits.GRAMMAR_LENGTH:,} characters")
+    _check_length(constraint.param, lark)
     return Constraint(constraint.param, lark)
+
+
+def _check_length(param: str, grammar: str) -> None:
+    if len(grammar) > limits.GRAMMAR_LENGTH:
+        raise invalid(param, f"its grammar is longer than the limit of {limits.GRAMMAR_LENGTH:,} characters")
 
 
 def added_token(text: str, tokenizer: Tokenizer) -> str | None:
@@ -108,6 +122,17 @@ def _choice_rule(words: list[str]) -> str:
     if not any(words):
         return '""'
     return f"CHOICE{'?' * ('' in words)}\nCHOICE: {' | '.join(map(quote, filter(None, words)))}"
+
+
+def grammar_rule(param: str, definition: str, syntax: str | None = None, where: str = "") -> str:
+    """A client's own grammar. vLLM's fields name no syntax, and take both."""
+    _check_length(param, definition)
+    definition = definition.removeprefix("\ufeff")
+    try:
+        lark = gbnf.as_lark(definition) if syntax != "lark" and (syntax or gbnf.is_gbnf(definition)) else definition
+    except GrammarError as error:
+        raise invalid(param, f"{where}: {error}" if where else str(error), "invalid_grammar") from None
+    return lark_rule(lark, where=where)
 
 
 def regex_rule(pattern: str) -> str:

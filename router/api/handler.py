@@ -6,7 +6,8 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,7 +21,9 @@ from twostroke.router.api.grammar import GrammarCheck
 from twostroke.router.api.response import GenerationResponse, ResponseWriter, dump_in_pieces
 from twostroke.router.api.sequences import PreparedRequest
 from twostroke.router.api.served_model import ServedModel
-from twostroke.router.core.dispatcher import Dispatcher
+from twostroke.router.api.store.backend import Section, StoredResponse
+from twostroke.router.api.store.client import ResponseStore
+from twostroke.router.core.dispatcher import Dispatcher, Stream
 from twostroke.router.core.sequence import DispatchError
 from twostroke.text.grammar.launcher import launcher_for
 
@@ -42,6 +45,7 @@ class GenerationRoute(Generic[Body, Prepared]):
     schema: type[Body]
     prepare: Callable[[Body, str, int | None], Prepared]  # also takes the request's id, and a worker's KV limit
     writer: Callable[[ServedModel, Prepared], ResponseWriter]
+    respond: Callable[[Any, Stream, dict[str, str]], Response] = GenerationResponse  # takes the writer
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,16 @@ class TokenizerRoute(Generic[Body]):
     compute: Callable[[Body], Mapping[str, object]]
 
 
+class _NotFetched(Exception):
+    """The body names these stored responses."""
+
+    def __init__(self, wanted: dict[str, tuple[Section, ...]]) -> None:
+        self.wanted = wanted
+
+
 class PostHandler:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher) -> None:
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, store: ResponseStore) -> None:
+        self._store = store
         self._model = model
         self._dispatcher = dispatcher
         self._grammars = GrammarCheck(launcher_for(model.settings.model))
@@ -101,33 +113,47 @@ class PostHandler:
         self, route: GenerationRoute[Body, Prepared], data: bytes, request_id: str, headers: dict[str, str]
     ) -> Response:
         kv_limit = self._dispatcher.max_length
-
-        def parse_and_prepare() -> tuple[Prepared, list[str]]:
-            body, ignored = self._parse(route.schema, data)
-            return route.prepare(body, request_id, kv_limit), ignored
-
-        prepared, ignored = await self._off_loop(parse_and_prepare, len(data))
+        prepared, ignored = await self._with_body(
+            route.schema, data, lambda body: route.prepare(body, request_id, kv_limit)
+        )
         _report_ignored(ignored, request_id, headers)
         if prepared.grammar is not None:
             await self._grammars.check(prepared.grammar)
         writer = route.writer(self._model, prepared)
-        return GenerationResponse(writer, self._dispatcher.submit(prepared.sequences), headers)
+        return route.respond(writer, self._dispatcher.submit(prepared.sequences), headers)
 
     async def _compute(
         self, route: TokenizerRoute[Body], data: bytes, request_id: str, headers: dict[str, str]
     ) -> Response:
-        def parse_and_compute() -> tuple[bytes, list[str]]:
-            body, ignored = self._parse(route.schema, data)
-            return "".join(dump_in_pieces(route.compute(body))).encode(), ignored
-
-        content, ignored = await self._off_loop(parse_and_compute, len(data))
+        content, ignored = await self._with_body(
+            route.schema, data, lambda body: "".join(dump_in_pieces(route.compute(body))).encode()
+        )
         _report_ignored(ignored, request_id, headers)
         return Response(content, headers=headers, media_type="application/json")
 
-    def _parse(self, schema: type[Body], data: bytes) -> tuple[Body, list[str]]:
-        body, ignored = parse_body(schema, data)
-        self._model.check_name(body.model)
-        return body, ignored
+    async def _with_body(
+        self, schema: type[Body], data: bytes, work: Callable[[Body], Result]
+    ) -> tuple[Result, list[str]]:
+        """What `work` makes of the parsed body, and the names of what was ignored.
+
+        A body that names stored responses starts again once they are fetched, in the lane of their joint size.
+        """
+
+        def job(stored: dict[str, StoredResponse] | None) -> tuple[Result, list[str]]:
+            body, ignored = parse_body(schema, data)
+            self._model.check_name(body.model)
+            if stored is not None:
+                body.attach(stored)
+            elif wanted := body.references():
+                raise _NotFetched(wanted)
+            return work(body), ignored
+
+        try:
+            return await self._off_loop(partial(job, None), len(data))
+        except _NotFetched as named:
+            wanted = named.wanted
+        stored = await self._store.get(wanted, self._model.settings.max_body_bytes)
+        return await self._off_loop(partial(job, stored), len(data) + sum(each.size for each in stored.values()))
 
     async def _off_loop(self, work: Callable[[], Result], body_bytes: int) -> Result:
         """Each power of two has a lane, so that a request never waits behind one of twice its size.

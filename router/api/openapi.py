@@ -1,5 +1,6 @@
 """GET /openapi.json: FastAPI generates it from the types that requests are parsed into and responses are built of."""
 
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,19 @@ from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from twostroke.router.api.body import RequestBody
+from twostroke.router.api.body import Query, RequestBody
 from twostroke.router.api.errors import ErrorBody
 
 _FAILURES = {
     400: "The request is invalid, or can never fit",
     401: "The API key is missing or wrong",
-    404: "No such model",
+    404: "No such model or response",
     408: "The body did not arrive in time",
     413: "The body is too large",
     415: "A browser sent something other than JSON",
-    429: "The queue is full; see Retry-After",
+    429: "The queue or the response store is full; see Retry-After",
     500: "The request crashed its workers",
-    503: "No worker is available, or the server is shutting down",
+    503: "No worker is available, the response store is down, or the server is shutting down",
 }
 
 
@@ -36,21 +37,26 @@ class Endpoint:
     failures: Sequence[int] = tuple(_FAILURES)
     schema: type[RequestBody] | None = None  # of a POST's body
     event: Any = None  # the type of the JSON in a stream's events
-
-    @property
-    def method(self) -> str:
-        return "GET" if self.schema is None else "POST"
+    method: str = "GET"
+    query: type[Query] | None = None
 
 
-def describe(endpoints: Sequence[Endpoint], model_name: str) -> dict[str, Any]:
+def describe(endpoints: Sequence[Endpoint], model_names: Sequence[str]) -> dict[str, Any]:
     description = get_openapi(title="twostroke", version="1", routes=[_api_route(endpoint) for endpoint in endpoints])
     paths, schemas = description["paths"], description["components"]["schemas"]
+    in_paths = {"model": {"enum": list(model_names)}, "response_id": {"type": "string", "pattern": "^resp_[0-9a-f]+$"}}
     for endpoint in endpoints:
-        if endpoint.schema is None:
-            continue
-        schemas[endpoint.schema.__name__]["properties"]["model"] = {"enum": [model_name, None]}
-        responses = paths[endpoint.path]["post"]["responses"]
-        del responses["422"]  # FastAPI's answer to an invalid body, for which ours is a 400
+        path = paths[endpoint.path.replace(":path", "")]
+        operation = path[endpoint.method.lower()]
+        for name in re.findall(r"\{(\w+)", endpoint.path):  # one at most
+            path["parameters"] = [{"name": name, "in": "path", "required": True, "schema": in_paths[name]}]
+        if endpoint.query:
+            fields = endpoint.query.model_json_schema()["properties"]
+            operation["parameters"] = [{"name": name, "in": "query", "schema": fields[name]} for name in fields]
+        responses = operation["responses"]
+        if endpoint.schema is not None:
+            schemas[endpoint.schema.__name__]["properties"]["model"] = {"enum": [*model_names, None]}
+            del responses["422"]  # FastAPI's answer to an invalid body, for which ours is a 400
         if endpoint.event is not None:  # FastAPI knows no route that streams only on request
             payload = TypeAdapter(endpoint.event).json_schema(ref_template=REF_TEMPLATE, mode="serialization")
             schemas |= payload.pop("$defs") | schemas
@@ -58,8 +64,6 @@ def describe(endpoints: Sequence[Endpoint], model_name: str) -> dict[str, Any]:
             event = {"type": "object", "properties": {"event": {"type": "string"}, "data": data}}
             responses["200"]["content"]["text/event-stream"] = {"schema": event}
     del schemas["HTTPValidationError"], schemas["ValidationError"]
-    model = {"name": "model", "in": "path", "required": True, "schema": {"enum": [model_name]}}
-    paths["/v1/models/{model}"]["parameters"] = [model]
     description["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
     return description | {"security": [{}, {"bearer": []}]}
 

@@ -59,19 +59,18 @@ class StructuredOutputs(Schema):
     json_object: bool | None = None
     regex: str | None = None
     choice: Alternatives | None = None
+    grammar: str | None = None
     disable_any_whitespace: bool | None = None  # JSON never has free white space here
     disable_fallback: bool | None = None  # and there is one backend
     disable_additional_properties: Unsupported = None
-    grammar: Unsupported = None
     structural_tag: Unsupported = None
     whitespace_pattern: Unsupported = None
 
 
-class GenerationRequest(RequestBody):
+class SamplingFields(Schema):
+    """Those that the Responses API has too, under the same names."""
+
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: ChoiceCount | None = None
-    best_of: ChoiceCount | None = None
 
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -83,22 +82,29 @@ class GenerationRequest(RequestBody):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Biases | None = None
 
-    max_completion_tokens: PositiveCount | None = None
     min_tokens: Count | None = None
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], items(limits.STOP_TOKEN_IDS)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
 
-    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: Alternatives | None = None
+    guided_grammar: str | None = None
 
     cache_salt: CacheSalt | None = None
     priority: Priority | None = None
-    return_token_ids: bool | None = None
     draft_length: Annotated[int, Field(ge=0, le=limits.DRAFT_LENGTH), BeforeValidator(whole_number)] | None = None
+
+
+class GenerationRequest(RequestBody, SamplingFields):
+    stream_options: StreamOptions | None = None
+    n: ChoiceCount | None = None
+    best_of: ChoiceCount | None = None
+    max_completion_tokens: PositiveCount | None = None
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = None

@@ -24,12 +24,12 @@ from twostroke.router.core.sequence import DispatchError
 
 logger = logging.getLogger(__name__)
 
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
-_KEEP_ALIVE = ": keep-alive\n\n"
+KEEP_ALIVE = ": keep-alive\n\n"
 _INLINE_TOKENS = 4096  # with more, prompts included, or with logprobs, a body is written off the event loop
 # Between two slices, the other clients get their turn, and this one must have taken the last.
 _EVENTS_SLICE = 2**16  # characters
@@ -93,6 +93,8 @@ class _Gathered:
 class ResponseWriter(ABC):
     """One route's format. Either `start`, `advance` for each `Output` and `end` make events, or `whole` one body."""
 
+    gathers = True  # the outputs for `whole`. Otherwise `_events` gets each of them, streamed or not
+
     def __init__(self, model: ServedModel, request: PreparedRequest) -> None:
         self.id = request.id
         self.model = model
@@ -121,9 +123,15 @@ class ResponseWriter(ABC):
     @abstractmethod
     def _events(self, index: int, output: Output) -> str: ...
 
-    @abstractmethod
     def _body(self, results: list[Output]) -> Mapping[str, object]:
-        """`results` has the whole text of each choice, in order."""
+        """`results` has the whole text of each choice, in order. Only a writer that gathers them needs this."""
+        raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        return KEEP_ALIVE
+
+    async def conclude(self, error: ErrorBody | None) -> None:  # noqa: B027
+        """Awaited once the outputs have ended, and before the client learns of that."""
 
     def count_cached(self, output: Output) -> None:
         """A prompt counts once, however many its choices and their attempts."""
@@ -140,7 +148,7 @@ class ResponseWriter(ABC):
             self.accepted += output.accepted
         if output.cached_tokens:
             self.count_cached(output)
-        if self.streamed and (self.interval == 1 or output.position == 0):
+        if (self.interval == 1 or output.position == 0) if self.streamed else not self.gathers:
             return self._events(index, output)
         held = self._held.get(index) or self._held.setdefault(index, _Gathered(output))
         held.add(output)
@@ -188,8 +196,9 @@ class GenerationResponse(Response):
             outcome = "was abandoned"
         except DispatchError as error:
             outcome = f"failed with {error.status} ({error.code})"
+            await self._writer.conclude(body := error_body(error, scope["path"]))
             if self._started:
-                await send(_chunk(self._writer.failure(error_body(error, scope["path"])), last=True))
+                await send(chunk(self._writer.failure(body), last=True))
             else:
                 await error_response(error, scope["path"], self._extra_headers)(scope, receive, send)
         finally:
@@ -216,13 +225,13 @@ class GenerationResponse(Response):
             events = ""
             # The status line waits for the first output or keep-alive, so that an early failure is an HTTP error.
             if not self._started:
-                await self._start(send, _STREAM_HEADERS)
+                await self._start(send, STREAM_HEADERS)
                 if outputs:
                     writer.count_cached(outputs[0])  # Anthropic's first event has the count
                 events = writer.start()
             for output in outputs:
                 if len(events) >= _EVENTS_SLICE:
-                    await send(_chunk(events))
+                    await send(chunk(events))
                     await asyncio.sleep(0)
                     events = ""
                 if output.prompt_logprobs:
@@ -230,11 +239,12 @@ class GenerationResponse(Response):
                 else:
                     events += writer.advance(output)
             if stream.done:
-                await send(_chunk(events + writer.end(), last=True))
+                await writer.conclude(None)
+                await send(chunk(events + writer.end(), last=True))
                 return
             # Outputs may make no event for long, as when a part of a tool call is held back.
             if events or not outputs or time.monotonic() - sent_at >= KEEP_ALIVE_SECONDS:
-                await send(_chunk(events or _KEEP_ALIVE))
+                await send(chunk(events or writer.keep_alive()))
                 sent_at = time.monotonic()
 
     async def _send_whole(self, send: Send) -> None:
@@ -242,6 +252,7 @@ class GenerationResponse(Response):
         while not stream.done:
             for output in await self._read():
                 writer.advance(output)
+        await writer.conclude(None)
         tokens = writer.completion_tokens + sum(len(sequence.prompt) for sequence in writer.sequences)
         large = tokens > _INLINE_TOKENS or writer.sequences[0].params.logprobs is not None
         next_slice, last = partial(_slice, writer.whole()), False
@@ -251,7 +262,7 @@ class GenerationResponse(Response):
             if not self._started:
                 length = [(b"content-length", b"%d" % len(text))] if last else []
                 await self._start(send, [(b"content-type", b"application/json"), *length])
-            await send(_chunk(text, last))
+            await send(chunk(text, last))
 
     def _log(self, outcome: str, seconds: float) -> None:
         writer = self._writer
@@ -262,7 +273,7 @@ class GenerationResponse(Response):
             logger.info("%s prompt %r, output %r", writer.id, prompt, "".join(self._logged_text))
 
 
-def _chunk(text: str, last: bool = False) -> dict[str, object]:
+def chunk(text: str, last: bool = False) -> dict[str, object]:
     return {"type": "http.response.body", "body": text.encode(), "more_body": not last}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from twostroke.checkpoint.config import Checkpoint
+from twostroke.checkpoint.fingerprint import text_fingerprint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.router.api import limits
@@ -12,6 +13,7 @@ from twostroke.router.api.body import validate
 from twostroke.router.api.errors import ApiError, invalid, too_long
 from twostroke.router.api.protocol import GenerationRequest
 from twostroke.text.detokenizer import Detokenizer, TokenBytes
+from twostroke.text.templates import shipped_templates
 from twostroke.text.tokenizer import eos_token_ids, load_spec
 from twostroke.text.tokenizer_process import encode_in_child
 
@@ -27,7 +29,8 @@ class ServedModel:
         checkpoint = Checkpoint.open(settings.model, weights=False)
         spec = load_spec(checkpoint.folder)
         self.settings = settings
-        self.name = settings.model_name
+        self.name, self.names = settings.model_name, settings.model_names
+        self.fingerprint = text_fingerprint(checkpoint).required
         self.created = int(time.time())
         self.max_model_len = checkpoint.max_model_len(settings.max_model_len)
         self.max_tokenize_len = max(self.max_model_len, limits.TOKENIZE_TOKENS)
@@ -35,12 +38,13 @@ class ServedModel:
         self.defaults = _defaults(checkpoint)
         self.tokenizer, self._pipeline = spec.build(), spec.pipeline
         self.vocabulary = TokenBytes(self.tokenizer)
-        self.chat_templates, self.special_tokens = spec.chat_templates, spec.special_tokens
+        self.chat_templates = spec.chat_templates or shipped_templates(checkpoint.config)
+        self.special_tokens = spec.special_tokens
         self.eos_token_ids = eos_token_ids(checkpoint)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"model: {name[:200]!r} is not served here; the model is {self.name!r}"
+        if name and name not in self.names:
+            message = f"model: {name[:200]!r} is not served here; the model is {' or '.join(map(repr, self.names))}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:

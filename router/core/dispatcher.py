@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import math
+import os
+import secrets
+import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -10,13 +13,25 @@ from collections.abc import Callable, Iterable, Sequence
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.checkpoint.fingerprint import text_fingerprint
 from twostroke.cluster import status, wire
+from twostroke.cluster.errors import UserError
 from twostroke.cluster.member import beat_seconds
-from twostroke.cluster.messages import Fingerprint, Message, Open, Output
+from twostroke.cluster.messages import (
+    PROTOCOL,
+    Fingerprint,
+    Message,
+    Open,
+    Output,
+    Refused,
+    RouterInfo,
+    Routers,
+    RouterUsage,
+)
 from twostroke.cluster.settings import Settings
 from twostroke.router.core.coordinator import Coordinator
 from twostroke.router.core.exchange import Exchange
 from twostroke.router.core.metrics import Metrics
-from twostroke.router.core.overview import ClusterOverview, by_name, overview
+from twostroke.router.core.overview import ClusterOverview, by_name, overview, routers_by_name
+from twostroke.router.core.peers import Peers
 from twostroke.router.core.sequence import DispatchError, SequenceRequest
 
 log = logging.getLogger(__name__)
@@ -31,6 +46,17 @@ MOST_PAUSED_SECONDS = 300.0
 MOST_OPEN_PROMPT_TOKENS = 2**19
 SHARE_OF_SLOTS = 3 / 4
 RETRY_AFTER_SECONDS = 1
+RESET_SECONDS = 60.0
+SURVEY_SECONDS = 1.0  # after which another router's last report must do
+BALANCER_SECONDS = 5.0  # that a load balancer gets to notice a drain
+FAREWELL_SECONDS = 0.05  # for the last report to leave
+COMPLAINT_SECONDS = 15.0
+_EPOCH = time.time() - time.monotonic()
+
+
+def _now() -> float:
+    """The time of day, by which workers rank the requests of all routers. But it never jumps."""
+    return _EPOCH + time.monotonic()
 
 
 def _bytes_of(output: Output) -> int:
@@ -76,7 +102,7 @@ class Stream:
             texts.append(self.backlog.popleft())
             self.unread_bytes -= _bytes_of(texts[-1])
         if self.paused_at is not None:
-            self.paused_at = time.monotonic()
+            self.paused_at = _now()
             if not self.backlog:
                 self._on_drained(self)
         return texts
@@ -137,34 +163,59 @@ class Dispatcher:
     def __init__(self, settings: Settings, model_name: str | None = None) -> None:
         checkpoint = Checkpoint.open(settings.model, weights=False)
         self._settings = settings
-        self._metrics = Metrics(model_name or settings.model_name, settings.synthetic)
-        fingerprint = Fingerprint(text_fingerprint(checkpoint).required, serving={"acceptance": settings.acceptance})
-        self._coordinator = Coordinator(settings, fingerprint, self._metrics, self)
+        self._id = f"{(settings.worker_id or 'router')[:60]}-{secrets.token_hex(3)}"
+        self._metrics = Metrics(model_name or settings.model_name, settings.synthetic, self._id)
+        serving = {"acceptance": settings.acceptance}
+        self._fingerprint = Fingerprint(text_fingerprint(checkpoint).required, serving=serving)
+        self.on_change: Callable[[], None] = lambda: None  # of the routers' states, or of `refusal`
+        self.connections: Callable[[], int] = lambda: 0
+        self.refusal: UserError | None = None  # why the cluster won't have this router
         self._streams: dict[str, Stream] = {}  # by unfinished request
         self._windows: dict[Stream, _Window] = {}  # of the streams that have sequences yet to open
         self._beat = beat_seconds(settings)
         self._max_length: int | None = None
-        self._draining = False
-        self._malformed_frames = 0
+        self._draining_since: float | None = None
+        self._deadline = math.inf  # of the drain
+        self._said_ready = False
 
-    async def start(self) -> None:
-        members = self._coordinator.membership.members
-        self._exchange = Exchange(self._settings, self._on_messages, self._on_gone, members.keys)
+    async def start(self, url: str = "", listener: str = "") -> None:
+        """`listener` is the same for all routers that share a listening socket."""
+        settings = self._settings
+        self._exchange = exchange = Exchange(settings, self)
+        name, host = settings.worker_id or "router", settings.advertise or socket.gethostname()
+        own = RouterInfo(self._id, exchange.address, name, os.getpid(), host, url, listener, PROTOCOL)
+        self._coordinator = Coordinator(settings, own, self._fingerprint, self._metrics, self, exchange.listed)
+        self._complaint = asyncio.get_running_loop().call_later(COMPLAINT_SECONDS, self._complain)
         self._tick()
 
     async def stop(self) -> None:
         self._fail_all()
         self._timer.cancel()
+        self._complaint.cancel()
+        if self.peers.peers:
+            self.peers.leave(_now())
+            self.peers.report()
+            await asyncio.sleep(FAREWELL_SECONDS)
         self._exchange.close()
 
     @property
     def address(self) -> str:
-        """The ZMQ address that was bound, for members to connect to."""
-        return self._exchange.address
+        """The ZMQ address at which other processes join."""
+        return self._exchange.meeting_point
+
+    @property
+    def peers(self) -> Peers:
+        return self._coordinator.peers
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """All that this router and its members have agreed on."""
+        return self._coordinator.membership.fingerprint()
 
     @property
     def healthy(self) -> bool:
-        return not self._draining and self._coordinator.missing_role is None
+        """Whether a request to this port would be served."""
+        return self._coordinator.missing_role is None and (self._draining_since is None or self._has_successor)
 
     @property
     def max_length(self) -> int | None:
@@ -189,39 +240,80 @@ class Dispatcher:
         self._open_more(stream)
         return stream
 
-    def drain(self) -> None:
-        """Take no more requests."""
-        self._draining = True
+    async def reset_prefix_cache(self, *, running_requests: bool = False, external: bool = False) -> bool:
+        """Have all workers forget their cached pages. False if one did not confirm it.
 
-    async def drained(self) -> None:
-        """Return when the open requests have ended. Those that outlast `--drain-timeout` get a 503."""
-        deadline = time.monotonic() + self._settings.drain_timeout
-        while self._streams and time.monotonic() < deadline:
+        `running_requests` start again without their KV. `external` also empties the tiers.
+        """
+        with self._coordinator.resetting(running_requests, external, _now()) as answers:
+            members, deadline = self._coordinator.membership.members, _now() + RESET_SECONDS
+            while any(answer is None and member in members for member, answer in answers.items()):
+                if _now() > deadline:
+                    break
+                await asyncio.sleep(0.01)
+            return all(answers.values()) and bool(answers or not external)  # only workers reach the tiers
+
+    def drain(self, hand_over: bool = False) -> None:
+        """Take no more requests, but for those that are on their way here while another router serves.
+
+        Open ones get `--drain-timeout`. To `hand_over` sets them no limit, until a later call does.
+        """
+        self._draining_since = self._draining_since or _now()
+        if not hand_over:
+            self._deadline = min(self._deadline, _now() + self._settings.drain_timeout)
+        self.peers.leave(_now())
+
+    async def drained(self, in_use: Callable[[], bool] = lambda: False) -> None:
+        """Return when the open requests have ended. Those that outlast their time get a 503.
+
+        `in_use` says whether a client may be about to send another, on a connection that is open.
+        """
+        while self._streams or (in_use() if self._has_successor else self._awaits_balancer):
+            if _now() >= self._deadline:
+                break
             await asyncio.sleep(0.02)
         self._fail_all()
 
+    async def survey(self) -> None:
+        """Bring the other routers' part of `cluster` and `metrics` up to date."""
+        if self.peers.peers:
+            survey, deadline = self.peers.survey(), _now() + SURVEY_SECONDS
+            while not self.peers.has_answers(survey, _now()) and _now() < deadline:
+                await asyncio.sleep(0.002)
+
     def cluster(self) -> ClusterOverview:
-        cluster = overview(self._settings, self._coordinator, self._metrics.totals)
-        cluster["requests"], cluster["waiting"] = len(self._streams), self._waiting()
-        return cluster
+        return overview(self._settings, self._coordinator, self._metrics, self.usage())
 
     def metrics(self) -> bytes:
-        counted, self._malformed_frames = self._malformed_frames, self._exchange.network.malformed_frames
-        self._metrics.totals["malformed_frames"] += self._malformed_frames - counted
-        waiting = self._waiting()
-        return self._metrics.render(by_name(self._coordinator.membership), len(self._streams) - waiting, waiting)
+        routers = routers_by_name(self.peers, self.usage())
+        requests = sum(router.usage.requests for router in routers.values())
+        waiting = sum(router.usage.waiting for router in routers.values())
+        return self._metrics.render(by_name(self._coordinator.membership), requests - waiting, waiting, routers)
 
     # The coordinator's `Outside`
 
     def send(self, member: str, message: Message) -> None:
         self._exchange.send(member, message)
 
+    def send_to_router(self, address: str, message: Message) -> None:
+        self._exchange.send_to_router(address, message)
+
+    def usage(self) -> RouterUsage:
+        self._metrics.own["malformed_frames"] = self._exchange.network.malformed_frames
+        return RouterUsage(len(self._streams), self._waiting(), self.connections())
+
+    def on_standing(self) -> None:
+        if self.peers.state == "ready" and not self._said_ready:
+            self._said_ready = True
+            status.report("ready")
+        self.on_change()
+
     def deliver(self, text: Output) -> None:
         stream = self._streams[text.request] if text.finish is None else self._streams.pop(text.request)
         stream.put(text)
         most = min(MOST_UNREAD_BYTES, MOST_UNREAD_BYTES_A_SEQUENCE * len(stream.unfinished))
         if stream.unread_bytes > most and stream.paused_at is None:
-            stream.paused_at = time.monotonic()
+            stream.paused_at = _now()
             for request in stream.unfinished:
                 self._coordinator.pause(request)
         if text.finish is not None and stream in self._windows:
@@ -231,8 +323,49 @@ class Dispatcher:
     def fail(self, request: str, error: DispatchError) -> None:
         self._streams.pop(request).fail(error)
 
+    # The exchange's `Inside`
+
+    def on_messages(self, sender: str, messages: list[Message]) -> None:
+        now = _now()
+        for message in messages:
+            try:
+                self._coordinator.handle(sender, message, now)
+            except Exception:  # it counts as lost; the rest of the batch belongs to other requests
+                log.exception("cannot handle a %s from %r", type(message).__name__, sender)
+
+    def on_answer(self, address: str, message: Message) -> None:
+        if isinstance(message, Routers):
+            self.peers.handle(address, message, _now())
+        elif isinstance(message, Refused) and self.peers.state == "starting" and not self.peers.peers:
+            self.refusal = UserError(f"the router at {address} refused this one: {message.reason}")
+            self.on_change()
+
+    def on_gone(self, sender: str) -> None:
+        self._coordinator.lose(sender, _now(), crashed=True)
+        self.peers.lose(sender)
+
+    def senders(self) -> list[str]:
+        return [*self._coordinator.membership.members, *(peer.connection for peer in self.peers.peers.values())]
+
+    def directory(self) -> Routers:
+        return self.peers.directory()
+
+    @property
+    def _has_successor(self) -> bool:
+        return any(peer.report.state != "leaving" for peer in self.peers.siblings)
+
+    @property
+    def _awaits_balancer(self) -> bool:
+        """Another router serves at another address, and clients may not have been sent there yet."""
+        lately = self._draining_since is not None and _now() - self._draining_since < BALANCER_SECONDS
+        return lately and any(peer.report.state == "ready" for peer in self.peers.peers.values())
+
+    def _complain(self) -> None:
+        if self._exchange.listed and not self.peers.peers and not self._coordinator.membership.members:
+            log.warning("no answer from %s: is a router up, with the same secret?", ", ".join(self._exchange.listed))
+
     def _check_room(self, count: int) -> None:
-        if self._draining:
+        if self._draining_since is not None and not (self._has_successor or self._awaits_balancer):
             raise DispatchError(503, "shutting_down", "the server is shutting down", RETRY_AFTER_SECONDS)
         waiting, most = self._waiting(), self._settings.max_queue
         if waiting and waiting + count > most:
@@ -250,7 +383,7 @@ class Dispatcher:
         return len(self._coordinator.queued) + sum(len(window.unopened) for window in self._windows.values())
 
     def _open_more(self, stream: Stream) -> None:
-        window, now = self._windows[stream], time.monotonic()
+        window, now = self._windows[stream], _now()
         slots = sum(member.join.slots for member in self._coordinator.membership.ready("decode"))
         while stream.paused_at is None and (request := window.open_next(SHARE_OF_SLOTS * slots or math.inf)):
             self._coordinator.open(request, now)
@@ -270,7 +403,7 @@ class Dispatcher:
         stream.paused_at = None
         # In order, so that the choices of a prompt share one copy of it on the wire.
         for request in list(stream.unfinished):
-            self._coordinator.resume(request, time.monotonic())
+            self._coordinator.resume(request, _now())
         if stream in self._windows:
             self._open_more(stream)
 
@@ -278,22 +411,12 @@ class Dispatcher:
         for stream in set(self._streams.values()):
             stream.fail(DispatchError(503, "shutting_down", "the server shut down before the answer was complete"))
 
-    def _on_messages(self, sender: str, messages: list[Message]) -> None:
-        now = time.monotonic()
-        for message in messages:
-            try:
-                self._coordinator.handle(sender, message, now)
-            except Exception:  # it counts as lost; the rest of the batch belongs to other requests
-                log.exception("cannot handle a %s from %r", type(message).__name__, sender)
-
-    def _on_gone(self, member: str) -> None:
-        self._coordinator.lose(member, time.monotonic(), crashed=True)
-
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(self._beat, self._tick)
         status.report("heartbeat")
         self._exchange.turn()
-        now = time.monotonic()
+        self._exchange.tend(self.peers.addresses)
+        now = _now()
         self._coordinator.tick(now)
         for stream in set(self._streams.values()):
             stream.quiet_ticks += 1

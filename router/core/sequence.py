@@ -1,5 +1,6 @@
 """What the HTTP side asks of the cluster, and how that can fail."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from twostroke.cluster.messages import TextOptions
@@ -16,6 +17,7 @@ class SequenceRequest:
     options: TextOptions = field(default_factory=TextOptions)
     cache_salt: str = ""  # requests with different salts share no KV
     parent: str = ""  # the same for all choices of one prompt, which share its KV
+    output: Sequence[int] = ()  # tokens that another router has already had of it; its `Output` starts behind them
 
 
 class DispatchError(Exception):

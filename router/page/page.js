@@ -176,12 +176,12 @@ byId("clear").addEventListener("click", () => {
 const HISTORY_SECONDS = 60;
 const SILENCE_SECONDS = 5; // after which the server counts as unreachable
 const LONG_STEP_SECONDS = 5;
-const rows = new Map(); // by worker
 let rates = [];
 let lastSample = null;
 
 const whole = (value) => (value == null ? "–" : Math.round(value).toLocaleString("en"));
 const decimal = (value, digits) => (value == null ? "–" : value.toFixed(digits));
+const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
 const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
 
 // Writing the same text again would drop a selection in it, and have a screen reader repeat it.
@@ -203,34 +203,59 @@ function showRate(tokens) {
   show(byId("peak"), `last minute, peak ${whole(peak)}`);
 }
 
-// The main text of each column, and the small text beneath it.
-function cellsOf(worker) {
+function size(bytes) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 4);
+  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+// For each column: its main text, the small text beneath that, and whether it shows a fault.
+function workerCells(worker) {
   const pages = [`${whole(worker.kv_pages_used)} / ${whole(worker.kv_pages_total)}`, `${whole(worker.kv_pages_cached)} cached`];
+  const step = worker.busy_seconds >= LONG_STEP_SECONDS ? `in one step for ${worker.busy_seconds} s` : "";
   return [
     [worker.id, `${worker.host}, pid ${worker.pid}`],
-    [worker.state, worker.busy_seconds >= LONG_STEP_SECONDS ? `in one step for ${worker.busy_seconds} s` : ""],
-    [whole(worker.requests), ""],
-    [whole(worker.waiting), ""],
-    worker.kv_pages_total == null ? ["–", ""] : pages,
+    [worker.state, step, worker.state !== "ready"],
+    [whole(worker.requests)],
+    [whole(worker.waiting)],
+    worker.kv_pages_total == null ? ["–"] : pages,
   ];
 }
 
-function showWorkers(workers) {
-  const table = byId("workers");
-  for (const [id, row] of rows) {
-    if (workers.some((worker) => worker.id === id)) continue;
-    row.remove();
-    rows.delete(id);
-  }
-  workers.forEach((worker, index) => {
-    if (!rows.has(worker.id)) rows.set(worker.id, byId("row").content.firstElementChild.cloneNode(true));
-    const row = rows.get(worker.id);
+function routerCells(router) {
+  const open = [[whole(router.requests)], [whole(router.waiting)], ["–"]];
+  return [[router.id, `${router.host}, pid ${router.pid}`], [router.state, "", router.state !== "ready"], ...open];
+}
+
+function tierCells(tier) {
+  const moved = (bytes, verb) => (tier.tier === "pool" ? "" : `${size(bytes)} ${verb}`);
+  return [
+    [tier.tier],
+    [size(tier.bytes), moved(tier.written_bytes, "written")],
+    [compact(tier.hit_tokens), moved(tier.read_bytes, "read")],
+    [compact(tier.evictions)],
+    [compact(tier.faults), "", tier.faults > 0],
+  ];
+}
+
+// A row is known by its first text, and keeps its elements for as long as it is shown.
+function showRows(table, lines) {
+  const rows = new Map(Array.from(table.rows, (row) => [row.cells[0].firstChild.textContent, row]));
+  const names = lines.map((cells) => cells[0][0]);
+  for (const [name, row] of rows) if (!names.includes(name)) row.remove();
+  lines.forEach((cells, index) => {
+    const row = rows.get(names[index]) ?? byId("row").content.firstElementChild.cloneNode(true);
     if (table.children[index] !== row) table.insertBefore(row, table.children[index] ?? null);
-    cellsOf(worker).forEach(([main, small], column) => {
-      show(row.cells[column].firstChild, main, column === 1 && worker.state !== "ready");
+    cells.forEach(([main, small = "", bad], column) => {
+      show(row.cells[column].firstChild, main, bad);
       show(row.cells[column].lastChild, small);
     });
   });
+}
+
+function showTables(workers = [], tiers = [], routers = []) {
+  showRows(byId("workers"), [...(routers.length > 1 ? routers.map(routerCells) : []), ...workers.map(workerCells)]);
+  showRows(byId("tiers"), tiers.map(tierCells));
+  byId("kv").hidden = !tiers.length;
 }
 
 // A worker's figure stands still while it is idle, so it counts only when no worker is busy, and only if it has drafted.
@@ -263,7 +288,7 @@ function showCluster(cluster) {
   show(byId("waiting"), `${whole(cluster.waiting)} queued`);
   show(byId("no-workers"), cluster.workers.length ? "" : "No worker has joined.");
   showRate(cluster.generation_tokens);
-  showWorkers(cluster.workers);
+  showTables(cluster.workers, cluster.kv_tiers, cluster.routers);
 }
 
 function showUnknown(reason) {
@@ -271,7 +296,7 @@ function showUnknown(reason) {
   for (const detail of document.querySelectorAll("dd small")) show(detail, "");
   byId("history").removeAttribute("points");
   [rates, lastSample] = [[], null];
-  showWorkers([]);
+  showTables();
   show(byId("no-workers"), reason);
 }
 

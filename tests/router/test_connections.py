@@ -1,5 +1,7 @@
 """What a client can do to its connection, below the API."""
 
+import contextlib
+import gc
 import json
 import re
 import shutil
@@ -15,6 +17,7 @@ from tests.support.clusters import wait_for
 from tests.support.plain_http import connect, finish, send
 from tests.support.scripted import KEEP_ALIVE, scripted_router
 from twostroke.router.api import limits
+from twostroke.router.api.connection import HttpConnection
 
 TEXT = "/v1/completions"
 HI = {"model": "scripted", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
@@ -115,6 +118,16 @@ def test_a_hang_up_is_noticed_behind_a_pipelined_request(scripted, caplog):
         wait_for(lambda: scripted.requests)
         connection.sendall(GET + b"\r\n")
     wait_for(lambda: f"{scripted.requests[0].id} was abandoned" in caplog.text, timeout=30)
+
+
+@pytest.mark.parametrize("end", [lambda own: own.shutdown(socket.SHUT_WR), lambda own: own.sendall(b"\0 no HTTP")])
+def test_a_connection_that_ends_with_its_response_unread_ends_its_work(scripted, caplog, end):
+    caplog.set_level("INFO")
+    body = {"prompt": [[0] * 4000] * 4, "n": 128, "echo": True, "max_tokens": 1, "stream": True}
+    with contextlib.closing(connect(scripted.url, TEXT, body, small_window=True)) as connection:
+        wait_for(lambda: any(own.flow.write_paused for own in gc.get_objects() if type(own) is HttpConnection))
+        end(connection.sock)
+        wait_for(lambda: "was abandoned" in caplog.text, timeout=30)
 
 
 @pytest.mark.parametrize("data", [b"", GET, GET + b"\r\n" + GET])

@@ -7,7 +7,22 @@ import re
 import pytest
 from pydantic_core import from_json
 
-from tests.support.replies import BEGIN, CALL, CLOSE, END, FORMATS, SCHEMAS, SEP, THINK, form_of, joined, parse
+from tests.support.replies import (
+    BEGIN,
+    CALL,
+    CLOSE,
+    END,
+    FORMATS,
+    ROUTED_FORMATS,
+    SCHEMAS,
+    SEP,
+    THINK,
+    form_of,
+    joined,
+    parse,
+    reasoning_of,
+    thought,
+)
 from tests.support.scripted import scripted_router
 from twostroke.router.api.chat.reply_parser import HELD_ARGUMENTS, ReplyParser
 from twostroke.router.api.chat.scanner import Scanner
@@ -165,16 +180,16 @@ def test_a_bare_string_may_hold_tags(name):
     ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "openai"])
 def test_a_call_ends_the_reasoning(name):
     form, call = form_of(name, reasoning=THINK, starts_in_reasoning=True), FORMATS[name].write(*SEVEN)
     opener = FORMATS[name].opener
     call = opener + call.removeprefix(opener)
     parts = parse(form, f"Hm.\n{call}\n</think>\nDone")
     assert (parts[0], meaning(parts[1:-1]), parts[-1]) == (("reasoning", "Hm."), [SEVEN], ("content", "Done"))
-    for thought in (f"Use {opener} now", f'Use {opener}{{"name": "co', f"Use {opener}"):
-        parts = parse(form, f"{thought}</think>{call}")
-        assert (parts[0], meaning(parts[1:])) == (("reasoning", thought), [SEVEN])
+    for musing in (f"Use {opener} now", f'Use {opener}{{"name": "co', f"Use {opener}"):
+        parts = parse(form, f"{musing}</think>{call}")
+        assert (parts[0], meaning(parts[1:])) == (("reasoning", musing), [SEVEN])
 
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
@@ -226,13 +241,15 @@ def test_a_short_call_that_is_cut_is_whole_or_content(name):
     call = ("count", {"s": "rm -r /tmp/build", "n": 75})
     text = FORMATS[name].write(*call)
     for end in range(1, len(text) + 1):
-        assert meaning(joined(form_of(name), [text[:end]], cut=True)) in ([text[:end]], [call])
+        only_header = name == "openai" and text[:end].rstrip() in "<|channel|>commentary"
+        allowed = [[text[:end]], [call], *[[]] * only_header]
+        assert meaning(joined(form_of(name), [text[:end]], cut=True)) in allowed
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_long_call_is_streamed_and_closed_where_it_breaks_off(name):
-    parser, text = ReplyParser(form_of(name)), FORMATS[name].write("count", {"n": 7, "s": LONG + "|"})
-    assert parser.feed(text.partition("|")[0]) == [("call", "count"), ("arguments", f'{{"n": 7, "s": "{LONG}')]
+    parser, text = ReplyParser(form_of(name)), FORMATS[name].write("count", {"n": 7, "s": LONG + "§"})
+    assert parser.feed(text.partition("§")[0]) == [("call", "count"), ("arguments", f'{{"n": 7, "s": "{LONG}')]
     assert parser.feed("", last=True, cut=True) == [("arguments", '"}')]
     assert not parser.awaits_results
 
@@ -242,7 +259,18 @@ def test_the_rest_of_a_long_malformed_call_is_content():
     assert meaning(parts) == [("count", {"s": LONG, "n": []}), "seven]}}\n</tool_call>"]
 
 
-SCRAPS = [*"\"'\\{}[],:;<> \n\x00é🦜", "\\u", "\\ud83e", "null", "1e999", "-", "```", *THINK, "<parameter=s>", LONG]
+SCRAPS = [
+    *"\"'\\{}[],:;<> \n\x00é🦜",
+    "\\u",
+    "\\ud83e",
+    "null",
+    "1e999",
+    "-",
+    "```",
+    *THINK.marks,
+    "<parameter=s>",
+    LONG,
+]
 
 
 def random_value(rng, depth=0):
@@ -260,7 +288,7 @@ def random_reply(rng, name):
     """A well-formed reply, and its calls."""
     arguments = [{"s": str(random_value(rng)), "other": [random_value(rng)], "n": 7} for _ in range(rng.randint(1, 2))]
     calls = [rng.choice([("count", each), ("count", each), PING]) for each in arguments]
-    return rng.choice(["", "<think>Hm.</think>\n"]) + "\n".join(FORMATS[name].write(*call) for call in calls), calls
+    return rng.choice(["", thought(name)]) + "\n".join(FORMATS[name].write(*call) for call in calls), calls
 
 
 def damage(rng, name, text):
@@ -279,27 +307,36 @@ def split(rng, text):
 @pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_calls_that_are_cut_corrupted_and_split(name, rounds):
-    rng, with_calls = random.Random(name), 0
+    rng, with_calls, tags = random.Random(name), 0, reasoning_of(name)
     for _ in range(rounds):
-        form = form_of(name, reasoning=THINK)
+        form = form_of(name, reasoning=tags)
         text, calls = random_reply(rng, name)
         assert [item for item in meaning(joined(form, split(rng, text))) if item != "Hm."] == calls, text
 
         text, cut = damage(rng, name, text), rng.random() < 0.5
-        form = form_of(name, reasoning=THINK, single_call=rng.random() < 0.2, starts_in_reasoning=rng.random() < 0.1)
+        form = form_of(name, reasoning=tags, single_call=rng.random() < 0.2, starts_in_reasoning=rng.random() < 0.1)
         whole = joined(form, [text], cut)
         assert joined(form, [*text, ""], cut) == joined(form, split(rng, text), cut) == whole, text
         items = meaning(whole)
-        if all(isinstance(item, str) for item in items):
-            assert without_reasoning_tags("".join(items)) == without_reasoning_tags(text)
-        else:
+        if not all(isinstance(item, str) for item in items):
             with_calls += 1
+        elif name == "openai":
+            kept = iter("".join(items))
+            assert all(letter in kept for letter in without_headers(text)), text
+        else:
+            assert without_reasoning_tags("".join(items)) == without_reasoning_tags(text)
     assert rounds * 0.3 < with_calls < rounds * 0.9
 
 
 def without_reasoning_tags(text):
     """Letter by letter, since damage can put one tag inside another."""
     return re.sub(r"[\s</>think]", "", text)
+
+
+def without_headers(text):
+    """All of Harmony's text that must stay, in its order."""
+    header = r"<\|(start|channel)\|>((?!to=).)*?(<\|message\|>|$)"
+    return re.sub(rf"(?s){header}|<\|end\|>|\s", "", text)
 
 
 def from_openai(choice):
@@ -314,7 +351,7 @@ def from_anthropic(message):
     return text, calls, {"tool_use": "tool_calls", "max_tokens": "length", "end_turn": "stop"}[message.stop_reason]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ROUTED_FORMATS)
 def test_both_clients_get_the_same_calls_streamed_and_not(name, byte_level, thinking_template):
     rng, endings = random.Random(name), set()
     functions = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
@@ -348,11 +385,18 @@ def test_no_character_is_read_more_than_a_few_times(name, monkeypatch):
         return taken
 
     monkeypatch.setattr(Scanner, "take", counted)
-    call = FORMATS[name].write("count", {"s": "|"})
-    start = call.partition("|")[0]
+    call = FORMATS[name].write("count", {"s": "§"})
+    start = call.partition("§")[0]
     for repeated in (call, start, " ", "\\", *FORMATS[name].marks(), "<function=count><parameter=x>1</function>"):
-        for lead in ("", start, "<think>"):
+        for lead in ("", start, reasoning_of(name).opening):
             text = lead + repeated * (1500 // len(repeated))
             read.clear()
-            joined(form_of(name, reasoning=THINK), [text])
+            joined(form_of(name, reasoning=reasoning_of(name)), [text])
             assert sum(read) < 6 * len(text), (lead, repeated)
+
+
+def test_harmony_s_end_marks_are_text_where_no_header_follows():
+    thinks = "<|channel|>analysis<|message|>Phi has <|end|> for it<|end|>"
+    text = f"{thinks}<|start|>assistant<|channel|>final<|message|>`<|call|>` stops it<|end|>\n"
+    parts = parse(form_of("openai", reasoning=reasoning_of("openai")), text)
+    assert parts == [("reasoning", "Phi has <|end|> for it"), ("content", "`<|call|>` stops it")]

@@ -275,3 +275,19 @@ async def test_counters_outlive_their_workers(serving):
         successor.say(m.Stats({"drafts": 3}, {}, [2]))
         await until(lambda: sample(dispatcher, "vllm:spec_decode_num_drafts_total") == 13)
         assert sample(dispatcher, "vllm:spec_decode_num_accepted_tokens_per_pos_total", position="0") == 12
+
+
+@in_loop
+async def test_a_reset_succeeds_only_if_every_worker_confirms_it(serving, monkeypatch):
+    async with serving() as (dispatcher, decode, _):
+        for success in (True, False):
+            resetting = asyncio.create_task(dispatcher.reset_prefix_cache(external=success))
+            order = await decode.hear(m.ResetCache)
+            assert order.tiers == success and not resetting.done()
+            decode.say(m.CacheReset(order.serial - 1, not success), m.CacheReset(order.serial, success))
+            assert await resetting is success
+        monkeypatch.setattr(dispatching, "RESET_SECONDS", 0.05)
+        assert not await dispatcher.reset_prefix_cache()
+        decode.socket.close()
+        await until(lambda: not dispatcher.healthy)
+        assert await dispatcher.reset_prefix_cache() and not await dispatcher.reset_prefix_cache(external=True)

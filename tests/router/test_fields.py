@@ -19,6 +19,7 @@ from anthropic.types.beta import message_count_tokens_params as beta_count_param
 from anthropic.types.beta import message_create_params as beta_create_params
 from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
+from openai.types.responses import input_token_count_params, response_create_params
 from tokenizers import Tokenizer, processors
 from typing_extensions import TypedDict, get_type_hints
 
@@ -90,6 +91,15 @@ VLLM_CHAT = {
     "messages": list[VllmMessage],
 }
 VLLM_TEXT = {"prompt_embeds": str, "response_format": chat_params.ResponseFormat | VllmFormat}
+VLLM_RESPONSES = {
+    **named(bool, "skip_special_tokens include_stop_str_in_output ignore_eos enable_response_messages"),
+    **named(int, "top_k seed priority"),
+    **named(float, "repetition_penalty presence_penalty frequency_penalty"),
+    **named(str, "request_id cache_salt stop"),
+    **named(dict, "logit_bias mm_processor_kwargs vllm_xargs chat_template_kwargs kv_transfer_params"),
+    "previous_input_messages": list[dict],
+    "structured_outputs": VllmStructuredOutputs,
+}
 VLLM_MESSAGES = named(dict, "chat_template_kwargs kv_transfer_params") | {"cache_salt": str, "priority": int}
 VLLM_MESSAGES |= {"temperature": float, "top_p": float, "top_k": int}
 VLLM_MESSAGES |= {"output_format": anthropic.types.JSONOutputFormatParam}  # of older clients
@@ -113,7 +123,7 @@ OPENAI = {
         functions.name functions.description functions.parameters function_call function_call.name
         response_format:json_object response_format:json_schema **.json_schema.schema **.json_schema.strict
         structured_outputs.json structured_outputs.regex structured_outputs.choice structured_outputs.json_object
-        guided_json guided_regex guided_choice
+        guided_json guided_regex guided_choice guided_grammar structured_outputs.grammar
         temperature top_p top_k min_p seed frequency_penalty presence_penalty repetition_penalty logit_bias
         n best_of max_tokens max_completion_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output
         logprobs top_logprobs return_token_ids skip_special_tokens add_special_tokens cache_salt priority
@@ -138,13 +148,64 @@ OPENAI = {
         use_beam_search length_penalty watermarking truncate_prompt_tokens prompt_logprobs logprob_token_ids
         allowed_token_ids bad_words logits_processors repetition_detection thinking_token_budget include_reasoning
         return_tokens_as_token_ids return_prompt_text prompt_embeds documents chat_template
-        guided_grammar guided_whitespace_pattern structural_tag response_format:structural_tag
-        structured_outputs.grammar structured_outputs.structural_tag structured_outputs.whitespace_pattern
+        guided_whitespace_pattern structural_tag response_format:structural_tag
+        structured_outputs.structural_tag structured_outputs.whitespace_pattern
         structured_outputs.disable_additional_properties
     """,
 }
 CHAT = OPENAI | {"refused": OPENAI["refused"] + " echo"}
 TEXT = OPENAI | {"honoured": OPENAI["honoured"] + " echo"}
+HOSTED_ITEMS = """
+    file_search_call computer_call computer_call_output web_search_call tool_search_call tool_search_output
+    configuration_update reasoning_deadline current_time_reminder clock_call clock_call_output compaction
+    compaction_trigger image_generation_call code_interpreter_call local_shell_call local_shell_call_output shell_call
+    shell_call_output apply_patch_call apply_patch_call_output mcp_* program program_output video_*
+"""
+HOSTED_TOOLS = """
+    file_search computer computer_use_preview mcp code_interpreter clock programmatic_tool_calling local_shell shell
+    apply_patch video_read
+"""
+RESPONSES = {
+    "honoured": OPENAI["honoured"]
+    + """
+        input instructions previous_response_id max_output_tokens store background prompt_cache_options.prewarm
+        input:user input:assistant input:*.content **.content:input_text **.content:input_text.text
+        **.content:output_text **.content:output_text.text **.content:refusal **.content:refusal.refusal
+        input:reasoning input:reasoning.content:reasoning_text input:reasoning.content:reasoning_text.text
+        input:function_call input:custom_tool_call input:*_call.name input:*_call.namespace input:*.call_id
+        input:function_call.arguments input:custom_tool_call.input
+        input:function_call_output input:custom_tool_call_output input:*.output **.output:input_* **.output:*.text
+        input:additional_tools input:item_reference input:item_reference.id
+        **tools:function **tools:custom **tools:namespace **tools:*.name **tools:*.description
+        **tools:function.parameters **tools:function.strict **tools:custom.format:grammar
+        **.format:grammar.definition **.format:grammar.syntax
+        tool_choice:*.name tool_choice:allowed_tools.mode tool_choice:allowed_tools.tools reasoning.effort
+        text.format:json_object text.format:json_schema text.format:json_schema.schema text.format:json_schema.strict
+    """,
+    # Truncation, and the status of a last message, have their effect in test_responses.py.
+    "harmless": OPENAI["harmless"].replace(" store ", " ").replace(" prompt_cache_options ", " ")
+    + """
+        access_programs background_options context_management image include max_tool_calls storage_routing truncation
+        prompt_cache_options.comparison_response_id prompt_cache_options.mode prompt_cache_options.ttl personality
+        reasoning.context reasoning.experimental reasoning.generate_summary reasoning.mode reasoning.summary
+        text.verbosity text.format:text text.format:json_schema.name text.format:json_schema.description
+        input:*.type input:*.status input:*.phase input:*.caller input:*.async input:assistant.id input:reasoning.id
+        input:*_call.id input:*_output.id input:additional_tools.id input:additional_tools.role
+        input:*_output.name input:*_output.namespace input:reasoning.summary input:reasoning.encrypted_content
+        **.content:output_text.annotations **.content:output_text.logprobs
+        **.output:*.detail **.output:*.file* **.output:*.*_url **.output:*.format
+        **tools:*.async **tools:*.defer_loading **tools:*.output_schema **tools:custom.format:text
+        **tools:web_search* **tools:image_generation **tools:tool_search
+    """,
+    "refused": OPENAI["refused"]
+    + """
+        conversation prompt top_logprobs enable_response_messages previous_input_messages
+        **tools:*.allowed_callers
+        **.content:input_image **.content:input_file **.content:input_audio **.content:input_video*
+    """
+    + " ".join(f"input:{item}" for item in HOSTED_ITEMS.split())
+    + "".join(f" **tools:{tool} tool_choice:{tool}" for tool in HOSTED_TOOLS.split()),
+}
 SERVER_BLOCKS = """
     server_tool_use web_search_tool_result web_fetch_tool_result code_execution_tool_result advisor_tool_result
     bash_code_execution_tool_result text_editor_code_execution_tool_result tool_search_tool_result container_upload
@@ -216,7 +277,11 @@ SAMPLES = {
     "tools:custom.input_schema": SCHEMAS,
     "**.arguments": ['{"n": 1}', '{"n": 2}'],
     "**.allowed_tools.tools": [FUNCTIONS[:1], FUNCTIONS[1:]],
-    "**.grammar.definition": ['start: "a"', 'start: "b"'],
+    "**grammar.definition guided_grammar structured_outputs.grammar": ['start: "a"', 'start: "b"'],
+    "max_output_tokens": [500, 600],
+    "include": [["reasoning.encrypted_content", "web_search_call.results"]],  # but logprobs are refused
+    "tool_choice:allowed_tools.tools": [[{"type": "function", "name": name}] for name in NAMES],
+    "metadata": [{"a": "b"}],
     "**.content:tool_result.status": ["completed", "failed"],  # "running" needs the wait tool, which is refused
 }
 # What a field needs beside it, to have an effect.
@@ -228,6 +293,13 @@ OPENAI_SETTINGS = {
     "ignore_eos": {"max_tokens": 2},
     "top_logprobs": {"logprobs": True},
     "stream_options": {"stream": True},
+}
+RESPONSES_SETTINGS = OPENAI_SETTINGS | {
+    "tool_choice:custom": {"tools": [{"type": "custom", "name": name} for name in NAMES]},
+    "tool_choice": {"tools": [{"type": "function"} | tool["function"] for tool in FUNCTIONS]},
+    "parallel_tool_calls": {"tools": [{"type": "function"} | tool["function"] for tool in FUNCTIONS]},
+    "ignore_eos": {"max_output_tokens": 2},
+    "top_logprobs": {},
 }
 ANTHROPIC_SETTINGS = {"tool_choice": {"tools": [{"name": name, "input_schema": SCHEMA} for name in NAMES]}}
 
@@ -269,9 +341,11 @@ def claim_for(claims, path):
     return next((claim for claim in order if matches(claims.get(claim, ""), path)), None)
 
 
-def cases_of(kind, claims):
+def cases_of(kind, claims, more_samples=None):
     def samples(path):
-        return next((values for pattern, values in SAMPLES.items() if matches(pattern, path)), None)
+        return next(
+            (values for pattern, values in (SAMPLES | (more_samples or {})).items() if matches(pattern, path)), None
+        )
 
     walk = Walk(samples, lambda path: claim_for(claims, path) in ("harmless", "refused"))
     return [case for case in walk.cases(kind) if case.path != "model"]
@@ -280,14 +354,16 @@ def cases_of(kind, claims):
 def completed(body, path, base, settings):
     """The walk's body within a request that can be served."""
     body = base | next((more for start, more in settings.items() if path.startswith(start)), {}) | body
-    if path.endswith("json_schema.strict"):
+    if path.endswith(".json_schema.strict"):
         response_format = body["response_format"]
         body["response_format"] = response_format | {"json_schema": response_format["json_schema"] | {"schema": SCHEMA}}
     if path in ("messages:system", "messages:system.clear_at"):
         body["messages"] = [{"content": "Mind"} | turn for turn in body["messages"]]
     if "messages" in base:
         body["messages"] = [HI, *body["messages"], HI] if path.startswith("messages") else [HI]
-    if path == "tools:custom.defer_loading":
+    if path.startswith("input:"):
+        body["input"] = [HI, *(body["input"] if isinstance(body["input"], list) else ()), HI]
+    if path == "tools:custom.defer_loading" and "messages" in base:
         body["tools"] = [*body["tools"], {"name": "search", "input_schema": SCHEMA}]
     return body
 
@@ -313,7 +389,14 @@ def observe(router, method, body):
         (request.prompt, dataclasses.replace(request.params, **unseeded), request.options, request.cache_salt)
         for request in router.requests
     ]
-    return repr(asked) + re.sub(r'[0-9a-f]{24}|"created":\d+', "", answer)
+    return repr(asked) + re.sub(r'[0-9a-f]{24}|"(created|created_at|completed_at)":\d+', "", without_echo(answer))
+
+
+def without_echo(answer):
+    """A response of the Responses API repeats the request's fields, which shows nothing of their effect."""
+    if not answer.startswith('{"id":"resp_'):
+        return answer
+    return json.dumps([json.loads(answer)[name] for name in ("status", "output", "usage", "store")])
 
 
 def value_at(body, path):
@@ -346,9 +429,9 @@ def fault(case, claim, see):
     return None
 
 
-def faults(router, method, kind, claims, base, settings):
+def faults(router, method, kind, claims, base, settings, samples=None):
     found, seen = {}, {}
-    for case in cases_of(kind, claims):
+    for case in cases_of(kind, claims, samples):
 
         def see(body, path=case.path):
             body = completed(body, path, base, settings)
@@ -388,6 +471,39 @@ def test_chat_completions(router, parts):
 def test_completions(router, parts):
     method, base = router.openai.completions.with_raw_response.create, {"model": "scripted", "prompt": "Hi"}
     assert not (found := faults(router, method, request_type(*parts), TEXT, base, OPENAI_SETTINGS)), found
+
+
+RESPONSES_BASE = {"model": "scripted", "input": "Hi"}
+
+
+@pytest.fixture(scope="module")
+def stored_samples(router):
+    responses = [router.openai.responses.create(model="scripted", input=name) for name in NAMES]
+    items = [item.id for item in responses[0].output]
+    return {"previous_response_id": [response.id for response in responses], "input:item_reference.id": items}
+
+
+@pytest.mark.parametrize(
+    "parts", [(response_create_params.ResponseCreateParamsStreaming, STREAM), (VLLM_RESPONSES,)], ids=["openai", "vllm"]
+)
+def test_responses(router, stored_samples, parts):
+    method, kind = router.openai.responses.with_raw_response.create, request_type(*parts)
+    assert not (found := faults(router, method, kind, RESPONSES, RESPONSES_BASE, RESPONSES_SETTINGS, stored_samples)), (
+        found
+    )
+
+
+def test_input_tokens_counts_the_prompt_of_a_response(router, stored_samples):
+    responses = router.openai.responses
+    for case in cases_of(input_token_count_params.InputTokenCountParams, RESPONSES, stored_samples):
+        assert claim_for(RESPONSES, case.path), f"no list has {case.path}"
+        body = completed(case.present[0], case.path, RESPONSES_BASE, RESPONSES_SETTINGS)
+        count = call(responses.input_tokens.with_raw_response.count, body)
+        answer = call(responses.with_raw_response.create, body | {"max_output_tokens": 1})
+        if isinstance(answer, dict):
+            assert count == answer, case.path
+        else:
+            assert json.loads(count)["input_tokens"] == len(router.requests[0].prompt), case.path
 
 
 @pytest.mark.parametrize(

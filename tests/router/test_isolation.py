@@ -82,6 +82,29 @@ def test_a_template_is_interrupted(byte_level, tmp_path, caplog):
         assert send(scripted.url, CHAT, {"messages": HI, "user": "a" * 35_000}).status == 200  # in the same lane
 
 
+def test_an_interruption_that_is_dropped_comes_again():
+    began, give_up = threading.Event(), time.monotonic() + 30
+
+    def spin():
+        began.set()
+        while time.monotonic() < give_up:
+            time.sleep(0.001)
+
+    def work():
+        with contextlib.suppress(BaseException):  # as a finalizer would
+            spin()
+        spin()
+
+    async def interrupt():
+        with ThreadPoolExecutor(1) as lane:
+            job = asyncio.create_task(in_thread(lane, work))
+            await asyncio.to_thread(began.wait)
+            job.cancel()
+            assert await in_thread(lane, time.monotonic) < give_up
+
+    asyncio.run(interrupt())
+
+
 def test_an_interruption_never_reaches_the_next_job():
     async def race(rng):
         with ThreadPoolExecutor(1) as lane:

@@ -2,13 +2,17 @@
 
 import json
 import math
+import tomllib
 from functools import partial
 
 import openai
 import pytest
 
+from tests.support.checkout import REPOSITORY
+from tests.support.clients import wait_until_idle
 from tests.support.clusters import wait_for
 from tests.support.plain_http import connect, send
+from tests.support.scripted import scripted_router
 from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.text.tokenizer import load_tokenizer
 
@@ -301,3 +305,38 @@ def test_logs_name_the_request_and_not_its_text(cluster, complete):
     response = complete(prompt="a private matter")
     wait_for(lambda: f"{response.id} finished: 16 prompt and 24 output tokens" in cluster.log())
     assert "private matter" not in cluster.log()
+
+
+def test_a_model_answers_to_each_of_its_names_with_the_first(byte_level):
+    with scripted_router(byte_level, served_model_name=("main", "org/alias")) as named:
+        client = named.openai
+        assert [card.id for card in client.models.list()] == ["main", "org/alias"]
+        assert client.models.retrieve("org/alias").id == "org/alias"
+        fields = {"model": "org/alias", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+        assert client.chat.completions.create(**fields).model == named.anthropic.messages.create(**fields).model
+        assert client.responses.create(model="org/alias", input="Hi").model == "main"
+        with pytest.raises(openai.NotFoundError, match="'main' or 'org/alias'"):
+            client.responses.create(model=str(byte_level), input="Hi")
+
+
+def test_the_version_is_the_projects(cluster):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert cluster.get("/version") == {"version": project["version"]}
+
+
+def test_resetting_the_prefix_cache(cluster):
+    def cached():
+        usage = cluster.post("/v1/completions", {"prompt": "To be forgotten. " * 8, "max_tokens": 2})["usage"]
+        wait_until_idle(cluster)
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    cached()
+    for query in ("reset_external=perhaps", "reset_externa=true"):
+        refused = send(cluster.url, f"/reset_prefix_cache?{query}", method="POST")
+        assert (refused.status, refused.json["error"]["param"]) == (400, query.partition("=")[0])
+    form = {"Origin": "http://other.test", "Content-Type": "text/plain"}
+    assert send(cluster.url, "/reset_prefix_cache", headers=form, method="POST").status == 415
+    for query in ("", "?reset_running_requests=True&reset_external=1"):
+        assert cached() > 0
+        assert send(cluster.url, f"/reset_prefix_cache{query}", method="POST").json == {"success": True}
+        assert cached() == 0

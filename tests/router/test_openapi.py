@@ -14,6 +14,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"name": "ping", "input_schema": {"type": "object", "additionalProperties": False}}
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES, STORED = "/v1/responses", "/v1/responses/{response_id}"
 EXTRAS = {"return_token_ids": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
@@ -27,12 +28,12 @@ def closed(schema):
     return {key: closed(value) for key, value in schema.items()} | strict
 
 
-def check_exchange(url, path, body=None, template=None):
+def check_exchange(url, path, body=None, template=None, method=None):
     """Send a request, and check it and its response against the specification."""
     specification = send(url, "/openapi.json").json
     components = {"components": specification["components"]}
-    operation = specification["paths"][template or path]["get" if body is None else "post"]
-    reply = send(url, path, body)
+    operation = specification["paths"][template or path][(method or ("get" if body is None else "post")).lower()]
+    reply = send(url, path, body, method=method)
     if body is not None and reply.status == 200:
         jsonschema.validate(body, operation["requestBody"]["content"]["application/json"]["schema"] | components)
     media_type = reply.headers.get_content_type()
@@ -59,6 +60,8 @@ def check_exchange(url, path, body=None, template=None):
         (CHAT, {"messages": HI, "max_tokens": 4, "logprobs": True, "top_logprobs": 2, "return_draft_characters": True}),
         (CHAT, {"messages": HI, "tools": [{"function": {"name": "a"}}], "tool_choice": "required"} | EXTRAS),
         (MESSAGES, {"messages": HI, "max_tokens": 50, "tools": [TOOL], "tool_choice": {"type": "any"}}),
+        (RESPONSES, {"input": HI, "max_output_tokens": 5, "metadata": {"a": "b"}}),
+        (RESPONSES, {"input": "Hi", "tools": [{"type": "function", "name": "a"}], "tool_choice": "required"}),
     ],
 )
 def test_generated_responses_have_only_described_fields(cluster, path, body, stream):
@@ -68,10 +71,12 @@ def test_generated_responses_have_only_described_fields(cluster, path, body, str
 @pytest.mark.parametrize(
     ("path", "body", "status"),
     [
-        *((path, None, 200) for path in ("/v1/models", "/health", "/cluster", "/metrics", "/")),
+        *((path, None, 200) for path in ("/v1/models", "/health", "/version", "/cluster", "/metrics", "/")),
         ("/tokenize", {"prompt": "a", "return_token_strs": True}, 200),
         ("/detokenize", {"tokens": [5]}, 200),
         ("/v1/messages/count_tokens", {"messages": HI}, 200),
+        ("/v1/responses/input_tokens", {"input": HI}, 200),
+        (RESPONSES, {}, 400),
         (CHAT, {}, 400),
         (MESSAGES, {}, 400),
     ],
@@ -85,9 +90,17 @@ def test_a_model_card_has_only_described_fields(cluster, name, status):
     assert check_exchange(cluster.url, f"/v1/models/{name}", template="/v1/models/{model}").status == status
 
 
-@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_stored_responses_have_only_described_fields(cluster):
+    id = check_exchange(cluster.url, RESPONSES, {"input": "Hi", "max_output_tokens": 2}).json["id"]
+    calls = [("", "GET"), ("/input_items", "GET"), ("/cancel", "POST"), ("", "DELETE")]
+    for status in (200, 404):
+        for tail, method in calls:
+            assert check_exchange(cluster.url, f"{RESPONSES}/{id}{tail}", None, STORED + tail, method).status == status
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 def test_reasoning_and_failures_have_only_described_fields(scripted, path):
-    body = {"messages": HI, "max_tokens": 50}
+    body = {"input": HI} if path == RESPONSES else {"messages": HI, "max_tokens": 50}
     scripted.script = ["<think>Hm.</think>", "Yes"]
     assert "Hm." in check_exchange(scripted.url, path, body).text
     scripted.script.append(DispatchError(503, "no_worker", "no decode worker"))
@@ -101,12 +114,17 @@ def narrowed(specification):
     narrow = {"max_tokens": small, "n": small, "stop_token_ids": {"type": "array", "items": token, "maxItems": 3}}
     often_refused = {"best_of", "min_tokens", "max_completion_tokens", "logit_bias", "top_logprobs", "tool_choice"}
     often_refused |= {"guided_json", "guided_regex", "structured_outputs", "response_format", "output_config"}
-    for name in ("ChatRequest", "CompletionRequest", "MessagesRequest"):
+    often_refused |= {"guided_grammar", "previous_response_id", "background", "text"}
+    narrow["max_output_tokens"] = small
+    for name in ("ChatRequest", "CompletionRequest", "MessagesRequest", "ResponsesRequest"):
         body = specification["components"]["schemas"][name]
         fields = {key: narrow.get(key, value) for key, value in body["properties"].items() if key not in often_refused}
+        needed = {"input", "max_output_tokens"} if name == "ResponsesRequest" else {*body["required"], "max_tokens"}
+        if name == "ResponsesRequest":
+            fields["n"] = body["properties"]["n"]
         body |= {
             "properties": fields,
-            "required": sorted({*body["required"], "max_tokens"}),
+            "required": sorted(needed),
             "additionalProperties": False,
         }
     return specification

@@ -50,9 +50,15 @@ def decoder(index, **changes):
     return {"id": f"decode-{index}", "role": "decode", "host": "vm", "pid": 4000 + index} | pages | load | changes
 
 
+def tier(name, **changes):
+    moved = {"bytes": 34_359_738_368, "read_bytes": 999_000, "written_bytes": 123_456_789_012_345}
+    return {"tier": name, "hit_tokens": 987_654_321, "evictions": 12_345_678, "faults": 0} | moved | changes
+
+
 def overview(*workers, **changes):
     totals = {"requests": 7, "waiting": 2, "generation_tokens": 0, "acceptance_length": 2.5, "draft": {"kind": "mtp"}}
-    return {"model": "Org/Model", "acceptance": "real", "workers": list(workers)} | totals | changes
+    lists = {"workers": list(workers), "kv_tiers": [tier("pool"), tier("folder")]}
+    return {"model": "Org/Model", "acceptance": "real"} | lists | totals | changes
 
 
 @pytest.fixture
@@ -130,6 +136,7 @@ def test_chat_and_cluster_of_a_real_deployment(page, cluster):
     expect(page.locator("#acceptance")).to_have_text(re.compile(r"\d\.\d\d"))
     expect(page.locator("#peak")).to_have_text(re.compile("peak [1-9]"))
     expect(page.locator("#synthetic")).to_be_hidden()
+    expect(page.locator("#tiers tr")).to_have_text([re.compile(r"pool\s*[1-9][\d.]* [kM]B")])
 
 
 def test_html_stays_text(page, scripted):
@@ -203,11 +210,27 @@ def test_the_figures_leave_out_what_does_not_belong_in_them(page, server):
     expect(page.locator("#workers tr").first).to_contain_text("in one step for 40 s")
 
 
+def test_each_tier_has_its_hits_bytes_and_evictions(page, server):
+    server.cluster = overview(kv_tiers=[tier("pool", bytes=0, hit_tokens=48, evictions=0), tier("redis", faults=1200)])
+    rows = page.locator("#tiers tr")
+    expect(rows.last.locator("span")).to_have_text(["redis", "34.4 GB", "988M", "12.3M", "1.2K"])
+    expect(rows.last.locator("small")).to_have_text(["", "123 TB written", "999 kB read", "", ""])
+    expect(rows.first.locator("td")).to_have_text(["pool", "0 B", "48", "0", "0"])
+    expect(page.locator("#tiers .bad")).to_have_text(["1.2K"])
+
+
 def test_the_last_minute_is_one_by_the_clock(page, server):
     server.cluster = overview(generation_tokens=5000)
     expect(page.locator("#peak")).to_have_text(re.compile("peak [1-9]"))
     page.evaluate("() => { const now = performance.now.bind(performance); performance.now = () => now() + 61000; }")
     expect(page.locator("#peak")).to_have_text("last minute, peak 0", timeout=30_000)
+
+
+def test_several_routers_are_listed_with_the_workers(page, server):
+    router = {"id": "router", "host": "vm", "pid": 7, "state": "ready", "requests": 4, "waiting": 1}
+    server.cluster = overview(decoder(0), routers=[router, router | {"id": "router-1", "state": "leaving"}])
+    rows = [re.compile(pattern, re.DOTALL) for pattern in (r"router.*ready\s*4\s*1", "router-1.*leaving", "decode-0")]
+    expect(page.locator("#workers tr")).to_have_text(rows)
 
 
 @pytest.mark.parametrize(("selector", "text"), [("#workers small", "vm, pid 4001"), ("#model", "Org/Model")])

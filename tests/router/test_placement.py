@@ -1,6 +1,10 @@
+import tracemalloc
 from collections import Counter
 
+import pytest
+
 from twostroke.cluster import messages as m
+from twostroke.cluster.pages import PageHashes, hash_seed
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.router.core.journal import JournalEntry
 from twostroke.router.core.membership import Member
@@ -8,8 +12,8 @@ from twostroke.router.core.placement import Placement
 from twostroke.router.core.sequence import SequenceRequest
 
 
-def workers(placement, role, count, cache_pages=1000):
-    join = m.Join(m.PROTOCOL, role, role, 1, "", m.Fingerprint({}), ("address",), 10_000, cache_pages)
+def workers(placement, role, count, **more):
+    join = m.Join(m.PROTOCOL, role, role, 1, "", m.Fingerprint({}), ("address",), 10_000, 1000, **more)
     members = [Member(f"{role}-{index}", join, 0, 0) for index in range(count)]
     for member in members:
         placement.add(member)
@@ -21,6 +25,11 @@ def entry(*parts):
     return JournalEntry(
         SequenceRequest("r", [token for token, length in parts for _ in range(length)], SamplingParams()), 0
     )
+
+
+def pages(*parts, start=0):
+    tokens = entry(*parts).request.prompt
+    return b"".join(PageHashes(hash_seed(m.Fingerprint({})), "").extend(tokens, len(tokens))[start // 16 :])
 
 
 def test_a_conversation_returns_to_its_decode_worker():
@@ -61,12 +70,68 @@ def test_a_prefix_that_a_prefill_worker_holds_leaves_no_decode_worker_idle():
     assert [len(member.requests) for member in members] == [1] * 4
 
 
-def test_an_evicted_prefix_draws_nothing():
+def home(placement, members, *parts):
+    """Where the prompt goes every time, or None if the workers take turns."""
+    chosen = set()
+    for _ in members:
+        request = entry(*parts)
+        request.decode = placement.choose_decode(request, members)
+        placement.decode_ended(request)
+        chosen.add(request.decode)
+    return chosen.pop() if len(chosen) == 1 else None
+
+
+def test_a_prefix_draws_requests_from_when_it_is_reported_until_it_is_evicted():
     placement = Placement(64)
-    first, second = members = workers(placement, "decode", 2, cache_pages=10)
-    placement.choose_decode(entry((1, 160)), [first])
-    placement.choose_decode(entry((2, 160)), [first])
-    assert placement.choose_decode(entry((1, 170)), members) is second
+    members = workers(placement, "decode", 2)
+    assert home(placement, members, (1, 170)) is None  # having been sent there is not enough
+    assert placement.take_report(members[1], m.CacheReport(1, pages((1, 160))))
+    assert home(placement, members, (1, 170)) is members[1]
+    assert placement.take_report(members[1], m.CacheReport(2, evicted=pages((1, 160), start=32)))
+    assert placement.take_report(members[1], m.CacheReport(1, pages((1, 160))))  # repeated
+    assert home(placement, members, (1, 170)) is None
+
+
+def test_after_a_lost_report_only_a_whole_one_is_taken():
+    placement = Placement(64)
+    members = workers(placement, "decode", 2)
+    placement.take_report(members[0], m.CacheReport(1, pages((1, 160))))
+    assert not placement.take_report(members[0], m.CacheReport(3, pages((2, 160))))
+    assert placement.take_report(members[0], m.CacheReport(4, pages((2, 160)), whole=True))
+    assert [home(placement, members, (token, 170)) for token in (1, 2)] == [None, members[0]]
+
+
+def test_a_window_draws_requests_without_the_pages_before_it():
+    placement = Placement(64)
+    members = workers(placement, "decode", 2, sparse_cache=True)
+    placement.take_report(members[1], m.CacheReport(1, pages((1, 1600), start=1568)))
+    assert home(placement, members, (1, 1700)) is members[1]
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_with_a_store_a_long_prefix_leaves_its_busy_prefill_worker(has_store):
+    placement = Placement(64)
+    busy, free = members = workers(placement, "prefill", 2, has_store=has_store)
+    placement.take_report(busy, m.CacheReport(1, pages((1, 8000))))
+    placement.choose_prefill(entry((2, 1000)), [busy], 0, 0)
+    assert placement.choose_prefill(entry((1, 8000), (3, 100)), members, 0, 0) is (free if has_store else busy)
+
+
+def test_the_routers_memory_grows_with_the_pages_held_and_not_with_those_seen():
+    def memory(held, seen):
+        tracemalloc.start()
+        placement = Placement(64)
+        (member,) = workers(placement, "decode", 1, has_store=True)
+        for token in range(seen):
+            evicted = pages((token - held, 800)) if token >= held else b""
+            placement.take_report(member, m.CacheReport(token + 1, pages((token, 800)), evicted))
+            assert home(placement, [member], (token, 800))
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size
+
+    few = memory(15, 30)
+    assert memory(15, 300) < 1.5 * few and memory(150, 300) < 11 * few
 
 
 def test_prefill_goes_where_it_is_done_soonest():
@@ -75,6 +140,7 @@ def test_prefill_goes_where_it_is_done_soonest():
     long = entry((1, 4000))
     long.prefill = placement.choose_prefill(long, members, 0, 0)
     assert placement.choose_prefill(entry((1, 320), (2, 10)), members, 0, 0) is not long.prefill
+    placement.take_report(long.prefill, m.CacheReport(1, pages((1, 4000))))
     placement.prefill_ended(long)
     assert placement.choose_prefill(entry((1, 3000), (2, 10)), members, 0, 0) is long.prefill
     assert placement.choose_prefill(entry((3, 10_000)), members, 0, 0) is None  # it fits neither

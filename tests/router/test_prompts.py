@@ -17,6 +17,7 @@ from twostroke.router.api.chat.prompt import prepare_chat
 from twostroke.router.api.chat.protocol import ChatRequest
 from twostroke.router.api.errors import ApiError
 from twostroke.router.api.openai.completions import CompletionRequest, prepare_completion
+from twostroke.router.api.openai.responses.stored import StoredResponses
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
 
@@ -120,7 +121,7 @@ def test_templates_are_sandboxed(byte_level, tmp_path, expression, reason):
 @pytest.mark.parametrize("template", ["{% for m in messages %}", "Not a template"])
 def test_a_bad_template_file_stops_the_start(byte_level, tmp_path, template):
     with pytest.raises(UserError, match=r"template\.jinja is not a"):
-        create_app(served(byte_level, template, tmp_path), None)
+        create_app(model := served(byte_level, template, tmp_path), None, StoredResponses(model, None))
 
 
 def test_a_template_file_from_windows_reads_like_a_clean_one(byte_level, thinking_template, tmp_path):
@@ -200,7 +201,8 @@ def test_only_the_start_of_a_huge_prompt_is_tokenized(byte_level):
 def test_the_router_imports_neither_torch_nor_transformers(byte_level):
     program = (
         "import sys, twostroke.router.main as main, twostroke.detokenizer.worker;"
-        "main.create_app(main.ServedModel(main.Settings(model=sys.argv[1])), None);"
+        "model = main.ServedModel(main.Settings(model=sys.argv[1]));"
+        "main.create_app(model, None, main.StoredResponses(model, None));"
         "print({'torch', 'transformers', 'numba'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", program, byte_level], capture_output=True, text=True, check=True)

@@ -78,6 +78,9 @@ def prompt_of(model, name, conversation):
         ("deepseekv3_v3", "deepseek_v3", None),
         ("deepseekv3_v5", "deepseek_v31", "<think>"),
         ("smollm2", "hermes", None),
+        ("phi3", "hermes", None),
+        ("gptoss", "openai", "<|channel|>analysis<|message|>"),
+        *((f"gemma4{version}", "gemma4", "<|channel>thought") for version in ("", "_v5", "_v8", "_v10")),
     ],
 )
 def test_the_parsers_are_the_model_s_own(model, caplog, name, tool_format, reasoning):
@@ -87,7 +90,7 @@ def test_the_parsers_are_the_model_s_own(model, caplog, name, tool_format, reaso
 
 
 def test_a_format_without_a_parser_is_reported(model, caplog):
-    chat_format(model, default=source("gptoss"))
+    chat_format(model, default=source("deepseekv4_1_flash"))
     assert "No parser reads tool calls" in caplog.text
 
 
@@ -110,6 +113,25 @@ def test_llama_gets_one_call_a_turn_and_each_result_behind_its_call(model):
 @pytest.mark.parametrize("conversation", ["two system turns", "a late system turn", "system and developer"])
 def test_system_turns_are_merged_where_one_is_allowed(model, name, conversation):
     assert "RULE1 holds.\n\nRULE2." in prompt_of(model, name, conversation)
+
+
+STEPS = agent(
+    *(ASK, calls(None, 1, reasoning_content="THOUGHT1"), result(1)),
+    *(calls("SAY2", 2, reasoning_content="THOUGHT2"), result(2)),
+)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gemma4_v10"])
+def test_gemma_sees_text_and_a_call_as_it_wrote_them_and_its_turn_goes_on(model, name):
+    prompt = our_prompt(chat_format(model, default=source(name)), STEPS)
+    assert "<tool_response|><|channel>thought\nTHOUGHT2\n<channel|>SAY2<|tool_call>call:TOOL2" in prompt
+    assert prompt.endswith("<tool_response|>")
+
+
+def test_gpt_oss_never_sees_the_steps_of_an_answer_as_final_messages(model):
+    prompt = our_prompt(chat_format(model, default=source("gptoss")), STEPS)
+    messages = re.findall(r"(?s)assistant<\|channel\|>(analysis|final)<\|message\|>(.*?)<", prompt)
+    assert messages == [("analysis", "THOUGHT1"), ("analysis", "THOUGHT2\n\nSAY2")]
 
 
 def test_a_template_that_reads_only_parts_gets_them(model):

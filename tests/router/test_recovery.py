@@ -47,14 +47,16 @@ def assert_nothing_left(world):
     assert not any(node.work._unclaimed or node.work._unclaimed_before for node in world.of_role("detokenizer"))
 
 
-def random_mishap(world, abandoned):
-    rng, journal = world.rng, world.coordinator.journal
+def random_mishap(world, abandoned, coordinator=None):
+    coordinator = coordinator or world.coordinator
+    rng, journal = world.rng, coordinator.journal
+    entries = [entry for router in world.routers.values() for entry in router.coordinator.journal.values()]
     if not world.nodes:
         return
     node = rng.choice(list(world.nodes.values()))
     victim = rng.choice(list(journal)) if journal else None
     match rng.randrange(6):
-        case 0 if all(entry.crashes == 0 for entry in journal.values()):
+        case 0 if all(entry.crashes == 0 for entry in entries):
             world.kill(node.name)
         case 1:
             node.frozen_until = world.now + rng.uniform(1, 9)
@@ -62,10 +64,10 @@ def random_mishap(world, abandoned):
             node.leaving = True
         case 3 if victim:
             abandoned.add(victim)
-            world.coordinator.close(victim)
+            coordinator.close(victim)
         case 4 if victim:
-            world.coordinator.pause(victim)
-            world.later(rng.uniform(0, 3), lambda: world.coordinator.resume(victim, world.now))
+            coordinator.pause(victim)
+            world.later(rng.uniform(0, 3), lambda: coordinator.resume(victim, world.now))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -224,11 +226,11 @@ def test_a_request_that_crashes_whoever_takes_it_ends(vocabulary, role):
     world, killed = World(vocabulary, prefill=1, decode=1), []
     send = world.send
 
-    def deadly(member, message):
+    def deadly(member, message, router):
         if isinstance(message, m.Admit | m.Prefill | m.Open) and member.startswith(role) and member in world.nodes:
             killed.append(member)
             world.kill(member)
-        send(member, message)
+        send(member, message, router)
 
     world.send = deadly
     world.open(asked := request("r"))
@@ -362,6 +364,7 @@ def test_a_router_that_was_held_up_takes_nobody_for_dead(vocabulary):
 def test_a_worker_that_cannot_start_a_grammars_process_gives_a_503(vocabulary):
     world = World(vocabulary, prefill=0, decode=1)
     world.open(request("r"))
+    world.run(0.1)
     world.of_role("decode")[0].to_router(m.Failed("r", 0, "no process", "unavailable"))
     world.run_until_done()
     assert (world.errors["r"].status, world.errors["r"].code) == (503, "unavailable")
@@ -370,6 +373,7 @@ def test_a_worker_that_cannot_start_a_grammars_process_gives_a_503(vocabulary):
 def test_nan_logits_are_the_servers_fault_and_are_counted(vocabulary):
     world = World(vocabulary, prefill=0, decode=1)
     world.open(request("r"))
+    world.run(0.1)
     world.of_role("decode")[0].to_router(m.Failed("r", 0, "the logits are NaN", "nan_logits"))
     world.run_until_done()
     error = world.errors["r"]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.replies import BEGIN, CALL, CLOSE, END, FORMATS, SEP, THINK, form_of, parse
+from tests.support.replies import BEGIN, CALL, CLOSE, END, FORMATS, NS, SEP, THINK, form_of, parse
 from twostroke.router.api.chat.reply_parser import ReplyForm
 
 # count({"n": 7}) and ping({}), as each family's published template writes them.
@@ -30,6 +30,29 @@ TWO_CALLS = [
         "qwen3_coder",
         "<tool_call>\n<function=count>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>\n"
         "<tool_call>\n<function=ping>\n</function>\n</tool_call>",
+    ),
+    (
+        "deepseek_v32",
+        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="count">\n<｜DSML｜parameter name="n" string="false">7'
+        '</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name="ping">\n\n</｜DSML｜invoke>\n'
+        "</｜DSML｜function_calls>",
+    ),
+    (
+        "kimi_k2",
+        '<|tool_calls_section_begin|><|tool_call_begin|>functions.count:0<|tool_call_argument_begin|>{"n": 7}'
+        "<|tool_call_end|><|tool_call_begin|>functions.ping:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>",
+    ),
+    ("gemma4", "<|tool_call>call:count{n:7}<tool_call|><|tool_call>call:ping{}<tool_call|>"),
+    (
+        "minimax_m2",
+        '\n<minimax:tool_call>\n<invoke name="count">\n<parameter name="n">7</parameter>\n</invoke>\n'
+        '<invoke name="ping">\n</invoke>\n</minimax:tool_call>',
+    ),
+    (
+        "minimax_m3",
+        f'{NS}<tool_call>\n{NS}<invoke name="count">{NS}<n>7{NS}</n>{NS}</invoke>\n'
+        f'{NS}<invoke name="ping">{NS}</invoke>\n{NS}</tool_call>',
     ),
 ]
 

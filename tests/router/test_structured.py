@@ -118,9 +118,11 @@ def test_json_object(chat, tiny_model):
         ({"guided_choice": ["yes", 'a "no"\\', "🦜"]}, r'yes|a "no"\\|🦜'),
         ({"structured_outputs": {"choice": ["", "x"]}}, "x?"),
         ({"guided_json": json.dumps(DIGIT)}, r"-?\d"),
+        ({"guided_grammar": 'root ::= "SELECT " name\nname ::= [a-z]{1,3} "s"'}, "SELECT [a-z]{1,3}s"),
+        ({"structured_outputs": {"grammar": 'start: "SELECT " name\nname: "id" | /[0-9]/'}}, "SELECT (id|[0-9])"),
     ],
 )
-def test_regex_and_choice(client, fields, pattern):
+def test_regexes_choices_and_grammars(client, fields, pattern):
     for choice in client.completions.create(model="tiny", prompt="a", n=5, seed=0, extra_body=fields).choices:
         assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
 

@@ -12,7 +12,16 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support.grammars import record
-from tests.support.replies import FORMATS, grammar_allows, grammar_matcher
+from tests.support.replies import (
+    FORMATS,
+    NS,
+    ROUTED_FORMATS,
+    SPECIAL_MARKS,
+    grammar_allows,
+    grammar_matcher,
+    said,
+    thought,
+)
 from tests.support.scripted import scripted_router
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -132,6 +141,7 @@ def marked_folder(byte_level, tmp_path_factory):
         tokenizer = Tokenizer.from_str(text)
         if with_tokens:
             tokenizer.add_tokens(sorted({mark for name in ("glm45", "deepseek_v3") for mark in FORMATS[name].marks()}))
+            tokenizer.add_special_tokens(SPECIAL_MARKS)
         tokenizer.save(str(folder / "tokenizer.json"))
         config = json.loads((folder / "config.json").read_text())
         config |= {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 32768}
@@ -139,6 +149,15 @@ def marked_folder(byte_level, tmp_path_factory):
         return folder
 
     return {"tokens": made(True), "spelled": made(False)}
+
+
+# Liked enough that nested arguments come to an end
+OWN_ENDINGS = {
+    **{name: [">", "</｜DSML｜parameter>", "</｜DSML｜invoke>"] for name in ("deepseek_v32", "deepseek_v4")},
+    "minimax_m2": [">", "</invoke>"],
+    "minimax_m3": [">", "</invoke>", f"{NS}</", f"{NS}</invoke>"],
+    "gemma4": [":", '<|"|>'],
+}
 
 
 def random_answer(scripted, rng, start):
@@ -158,6 +177,7 @@ def random_answer(scripted, rng, start):
         "</tool_call>",
         "</tool_input>",
     ]
+    endings += OWN_ENDINGS.get(model.settings.tool_call_parser, []) * 5
     liked = [model.encode(text, "text", False) for text in endings]
     while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.3)):
         step = rng.choice(liked)
@@ -171,7 +191,7 @@ def random_answer(scripted, rng, start):
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=pytest.mark.long)])
 @pytest.mark.parametrize("marks", ["tokens", "spelled"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ROUTED_FORMATS)
 def test_under_auto_a_call_that_starts_fits_its_tool(name, marks, rounds, marked_folder, thinking_template):
     tools, tool_format = [STRICT_COUNT, NOTE, CODE, PING, SHELL, TIME, PATCH], FORMATS[name]
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools[:4]}
@@ -179,9 +199,10 @@ def test_under_auto_a_call_that_starts_fits_its_tool(name, marks, rounds, marked
         scripted.chat(tools=tools)
         note = tool_format.write("note", {"text": 'a <b> "c"\nd', "level": "1", "digits": [1, 2]})
         own = [tool_format.write("count", {"n": 7}), tool_format.write("ping", {"any": "thing"}), note]
-        for text in ("", "No <b>call</b>.", '{"name": "Ada"}', *own, f"<think>Hm.</think>\n{note}"):
+        prose = [said(name, text) for text in ("", "No <b>call</b>.", '{"name": "Ada"}')]
+        for text in (*prose, *own, thought(name) + note):
             assert grammar_allows(scripted, text), text
-        if not tool_format.bare:
+        if not tool_format.bare and name != "openai":
             assert grammar_allows(scripted, f"First:\n{own[0]}\n{note}\nDone.")
         for call in (
             ("count", {"n": 12}),
@@ -334,7 +355,8 @@ def test_legacy_functions(scripted):
         ({"tools": [COUNT, custom("count")]}, "both a function and a custom tool"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]: its type must be one of function, custom"),
         ({"tools": [{"type": "custom"}]}, "tools[0].custom: Field required"),
-        ({"tools": [custom("a", "ebnf", "")]}, "tools[0].custom.format.grammar.syntax"),
+        ({"tools": [custom("a", "peg", "")]}, "tools[0].custom.format.grammar.syntax"),
+        ({"tools": [custom("a", "ebnf", "")]}, "needs a rule named root"),
         ({"tools": [custom("a", "lark", "start: absent")]}, "absent"),
         ({"tools": [custom("a", "regex", "(")]}, "tools"),
         ({"tools": [function("f", record(a={"type": "array", "uniqueItems": True}), strict=True)]}, "uniqueItems"),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from twostroke.text.grammar.launcher import GrammarError
-from twostroke.text.grammar.rules import MARKED, OWNER
+from twostroke.text.grammar.rules import LINES_BEFORE, MARKED, OWNER
 from twostroke.text.grammar.schema import Budget, SchemaAdapter
 
 # A grammar's matchers share one lexer, so its limits would fail them all, and by what the others had done before.
@@ -68,6 +68,7 @@ def reason(message: str) -> str:
     message = message.partition("\n<non-verbose/>")[0].partition(". Enable '")[0]
     lines = [line for line in message.splitlines() if not re.match(r"\s|\d+ \||$", line)]
     text = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |(?<!parse )error: ", "", " ".join(lines))
+    text = re.sub(r"^\d+\(\d+\): (\d+)\(\d+\): ", lambda place: f"line {int(place[1]) - LINES_BEFORE}: ", text)
     if text.startswith("NoExtension"):
         return "nothing fits it"
     return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"  # the cause follows a quoted regex

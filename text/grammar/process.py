@@ -1,7 +1,6 @@
 """Loads llguidance's tokenizer, then forks a process for each grammar, which compiles it and computes its masks."""
 
 import contextlib
-import gc
 import os
 import resource
 import select
@@ -17,6 +16,7 @@ import msgpack
 from llguidance import LLMatcher, LLTokenizer
 
 from twostroke.checkpoint.config import Checkpoint
+from twostroke.cluster.memory import settle
 from twostroke.text.grammar.compiler import Compiler, reason
 from twostroke.text.grammar.launcher import MASK_SECONDS, MEMORY_BYTES, Ask, GrammarError, Say
 from twostroke.text.grammar.rules import json_rule
@@ -39,7 +39,7 @@ def main(model: str) -> None:
         tokenizer = f"this model's tokenizer doesn't work with grammars: {error}"
     # No grammar's process is waited for. Any earlier, this would hide that the tokenizer's conversion had failed.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()
+    settle()
     control = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection, contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ from typing import Any
 
 # With free white space, a model can fill its whole answer with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LINES_BEFORE = 2  # that `lark_rule` puts before the client's first
 OWNER = "x-twostroke-owner"
 MARKED = re.compile(r"%json\t(?P<schema>[^\t]*)\t|%lark \{\n#\t(?P<owner>[^\t]*)\t\n.*?\n#\t\n\}", re.DOTALL)
 

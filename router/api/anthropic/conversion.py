@@ -22,9 +22,8 @@ from twostroke.router.api.anthropic.protocol import (
     ToolUseBlock,
 )
 from twostroke.router.api.body import validate
-from twostroke.router.api.chat.protocol import ChatRequest
+from twostroke.router.api.chat.protocol import UNREAD_FILE, UNSEEN_IMAGE, ConvertedChatRequest
 from twostroke.router.api.errors import invalid
-from twostroke.router.api.protocol import Count
 
 _SHARED_FIELDS = {"max_tokens", "stream", "temperature", "top_p", "top_k", "seed", "cache_salt", "priority"}
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -33,8 +32,7 @@ _SIGNATURE_START = "twostroke:"
 Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 
 
-class ConvertedRequest(ChatRequest):
-    max_tokens: Count | None = None
+class ConvertedRequest(ConvertedChatRequest):
     omit_thinking: bool = False
 
 
@@ -131,7 +129,7 @@ def _block_text(block: Readable) -> str:
         case TextBlock():
             return block.text
         case ImageBlock():
-            return "[An image, which this model can't see]"
+            return UNSEEN_IMAGE
         case ToolReferenceBlock():
             return f"[The tool {block.tool_name} is available]"
         case SearchResultBlock():
@@ -139,7 +137,7 @@ def _block_text(block: Readable) -> str:
         case DocumentBlock(source=TextSource(data=content) | ContentSource(content=content)):
             text = _text(content)
         case _:
-            text = "[A file, which this model can't read]"
+            text = UNREAD_FILE
     return "\n".join(filter(None, (block.title, block.context, text)))
 
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from twostroke.router.api import limits
 from twostroke.router.api.body import Part, RequestBody, Schema, Unsupported
+from twostroke.router.api.chat.tools import Callers
 from twostroke.router.api.protocol import (
     CacheSalt,
     Count,
@@ -123,14 +124,7 @@ class CustomTool(Schema):
     input_examples: Annotated[list[JsonObject], items(limits.CONTENT_PARTS)] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
-    allowed_callers: Annotated[list[str], items(limits.FIELDS)] | None = None
-
-    @field_validator("allowed_callers")
-    @classmethod
-    def _model_may_call(cls, callers: list[str]) -> list[str]:
-        if callers and "direct" not in callers:
-            raise ValueError("must include 'direct', since no code is executed here")
-        return callers
+    allowed_callers: Callers | None = None
 
 
 class ToolUseChoice(Schema):

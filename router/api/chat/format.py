@@ -3,8 +3,10 @@
 import json
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,10 +14,11 @@ from pydantic_core import from_json
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.files import read_text
 from twostroke.router.api import limits
+from twostroke.router.api.chat import harmony
 from twostroke.router.api.chat.forms import arguments_object
-from twostroke.router.api.chat.probe import ProbedTemplate, chosen_reasoning_tags, chosen_tool_format
+from twostroke.router.api.chat.probe import THINKING_MODES, ProbedTemplate, chosen_parsers
 from twostroke.router.api.chat.protocol import ChatMessage, TemplateOptions
-from twostroke.router.api.chat.reply_parser import ReasoningTags
+from twostroke.router.api.chat.reasoning import ANALYSIS, ReasoningTags
 from twostroke.router.api.chat.tools import AnyToolCall
 from twostroke.router.api.errors import invalid
 from twostroke.router.api.served_model import ServedModel
@@ -45,8 +48,12 @@ class ChatFormat:
         if settings.chat_template is not None and self._templates["default"].ignores_messages:
             raise UserError(f"{origin} is not a chat template: it leaves out the text of `messages`")
         probed = list(self._templates.values())
-        self.tool_format = chosen_tool_format(settings.tool_call_parser.lower(), probed)
-        self.reasoning = chosen_reasoning_tags(settings.reasoning_parser.lower(), probed)
+        parsers = settings.tool_call_parser.lower(), settings.reasoning_parser.lower()
+        self.tool_format, self.reasoning = chosen_parsers(*parsers, probed)
+        self.channels = self.tool_format is harmony.HARMONY or self.reasoning == ANALYSIS
+        # The detokenizer skips special tokens, unless it is told that a parser needs them.
+        self.special_call_marks = self._has_special(self.tool_format.marks() if self.tool_format else ())
+        self.special_reasoning_marks = self._has_special(self.reasoning.marks if self.reasoning else ())
         self._forms = {name: each.forms(self.tool_format, self.reasoning) for name, each in self._templates.items()}
         if settings.tool_call_parser.lower() == "auto" and any(t.writes_calls and not t.tool_format for t in probed):
             logger.warning("No parser reads tool calls as %s writes them, so they may come back as content", origin)
@@ -60,7 +67,7 @@ class ChatFormat:
         conversation = Conversation(
             [_turn(message, index, probed) for index, message in enumerate(messages)],
             [tool.definition() for tool in options.tools or ()],
-            _variables(options, probed.knows_no_effort),
+            _variables(options, probed),
             continued=bool(options.continue_final_message),
         )
         marks = _Marks(conversation, forms[0].reasoning_tags)
@@ -68,7 +75,8 @@ class ChatFormat:
         seconds = min(seconds, limits.TEMPLATE_SECONDS_IN_ALL)
         deadline = time.thread_time() + seconds
         rewriting = [partial(form.prompt, probed.template) for form in forms]
-        for prompt_of in [partial(probed.template.prompt), *rewriting]:
+        as_sent = [] if probed.misplaces_text and _speaks_beside_calls(conversation) else [probed.template.prompt]
+        for prompt_of in [*map(partial, as_sent), *rewriting]:
             try:
                 lost = marks.first_lost(prompt_of(marks.conversation, deadline))
                 if lost is None:
@@ -87,6 +95,10 @@ class ChatFormat:
         """The prompt's tokens, even if they are more than the context holds."""
         prompt = self.render(messages, options)
         return self.model.encode(prompt, "messages", add_special_tokens, self.model.max_tokenize_len)
+
+    def _has_special(self, marks: Sequence[str]) -> bool:
+        added = self.model.tokenizer.get_added_tokens_decoder().values()
+        return any(token.content in mark for token in added if token.special for mark in marks)
 
 
 class _Marks:
@@ -153,6 +165,12 @@ class _Marks:
         return tool | {"function": function | marked}
 
 
+def _speaks_beside_calls(conversation: Conversation) -> bool:
+    pairs = pairwise(conversation.turns)
+    contents = (turn.get("content") for turn, after in pairs if "tool_calls" in turn and after["role"] == "tool")
+    return any(any(part["text"] for part in each) if isinstance(each, list) else each for each in contents)
+
+
 def _marked_part(text: str) -> dict[str, str]:
     """The added keys show if a template prints the part as it is, even with a blank text or with one end cut off."""
     return {f"{_PRINTED_PART}_start": "", "type": "text", "text": text, f"{_PRINTED_PART}_end": ""}
@@ -204,7 +222,7 @@ def requested_thinking(options: TemplateOptions) -> bool | None:
     return None if options.reasoning_effort is None else options.reasoning_effort != "none"
 
 
-def _variables(options: TemplateOptions, knows_no_effort: bool) -> dict[str, Any]:
+def _variables(options: TemplateOptions, probed: ProbedTemplate) -> dict[str, Any]:
     given = {name: value for name, value in (options.chat_template_kwargs or {}).items() if value is not None}
     for name in _RESERVED_VARIABLES:
         if name in given:
@@ -215,6 +233,8 @@ def _variables(options: TemplateOptions, knows_no_effort: bool) -> dict[str, Any
     variables: dict[str, Any] = {"add_generation_prompt": starts_answer}
     if (thinking := requested_thinking(options)) is not None:
         variables |= {"enable_thinking": thinking, "thinking": thinking}
-    if options.reasoning_effort is not None and (options.reasoning_effort != "none" or knows_no_effort):
+        if probed.has_thinking_mode:
+            variables["thinking_mode"] = THINKING_MODES[thinking]
+    if options.reasoning_effort is not None and (options.reasoning_effort != "none" or probed.knows_no_effort):
         variables["reasoning_effort"] = options.reasoning_effort
     return variables | given

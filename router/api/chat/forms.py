@@ -1,6 +1,7 @@
 """Other forms of a conversation, for a template that refuses it or loses some of it as it was sent."""
 
 import hashlib
+import itertools
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from twostroke.router.api.chat.reply_parser import ReasoningTags
+from twostroke.router.api.chat.reasoning import ReasoningTags
 from twostroke.router.api.chat.tool_formats import TOOL_FORMATS
 from twostroke.text.chat_template import REASONING_FIELDS, ChatTemplate, Conversation, Turn
 
@@ -41,8 +42,10 @@ class Form:
     results_as_text: bool = False
     null_content: bool = False  # of a turn that only calls
     short_ids: bool = False
+    named_ids: bool = False  # the template shows a call's id in place of its name
     one_call_a_turn: bool = False
-    text_before_calls: bool = False  # in a turn of its own
+    text_before_calls: Literal["never", "once_answered", "always"] = "never"  # when it gets a turn of its own
+    reasoning_before_text: bool = False  # in that turn, and not in the calls'
     user_joins_result: bool = False
     strict: bool = False  # the user starts, roles alternate, and optional fields are filled in
 
@@ -63,6 +66,8 @@ class Form:
     def _rewrite(self, conversation: Conversation) -> Conversation:
         start = conversation.answer_start
         turns = [self._turn(turn, current=index >= start) for index, turn in enumerate(conversation.turns)]
+        if self.named_ids:
+            turns = [*_with_named_ids(turns)]
         tools = conversation.tools
         if tools and self.tools_as_text:
             turns, tools = self._with_preamble(turns, tools), []
@@ -74,8 +79,8 @@ class Form:
             turns = _alternating(turns)
         if self.one_call_a_turn:
             turns = [*_single_calls(turns)]
-        if self.text_before_calls:
-            turns = [*_text_before_calls(turns)]
+        if self.text_before_calls != "never":
+            turns = [*self._text_before_calls(turns)]
         if self.strict:
             turns, tools = _named_results(turns), [_complete_tool(tool) for tool in tools]
         turns = [turn | {"content": self._content(turn)} for turn in turns]
@@ -105,11 +110,22 @@ class Form:
             turn["tool_call_id"] = _short_id(turn.get("tool_call_id", ""))
         if self.reasoning_tags and turn["role"] == "assistant":
             # Templates cut off all that precedes a closing tag. They may only see one that really ends reasoning.
-            opening, closing = self.reasoning_tags
+            opening, closing = self.reasoning_tags.marks
             turn["content"] = turn["content"].replace(closing, _HIDDEN_TAG)
             if turn["content"].lstrip().startswith(opening) and (not current or self.reasoning == "field"):
                 turn["content"] = turn["content"].replace(_HIDDEN_TAG, closing, 1)
         return turn
+
+    def _text_before_calls(self, turns: list[Turn]) -> Iterator[Turn]:
+        answers = (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and "tool_calls" not in turn)
+        end = len(turns) if self.text_before_calls == "always" else max(answers, default=0)
+        moved = ("content", *REASONING_FIELDS) if self.reasoning_before_text else ("content",)
+        for at, turn in enumerate(turns):
+            if at < end and turn["content"] and "tool_calls" in turn:
+                yield {name: turn[name] for name in ("role", *moved) if name in turn}
+                yield {name: turn[name] for name in turn if name not in moved} | {"content": ""}
+            else:
+                yield turn
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]] | None:
         parts = [{"type": "text", "text": turn["content"]}]
@@ -141,6 +157,25 @@ def arguments_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
 def _short_id(given: str) -> str:
     """Nine letters or digits, as Mistral's templates demand."""
     return given if len(given) == 9 and given.isalnum() else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+
+def _with_named_ids(turns: list[Turn]) -> Iterator[Turn]:
+    """Kimi's ids are `functions.NAME:N`, counted through the conversation. It would imitate any others."""
+    numbers = itertools.count()
+    waiting: dict[str, deque[str]] = {}  # the new ids of the last turn's calls, by their given ones
+    for turn in turns:
+        if "tool_calls" in turn:
+            waiting = defaultdict(deque)
+            calls = [
+                call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in turn["tool_calls"]
+            ]
+            for given, call in zip(turn["tool_calls"], calls):
+                waiting[given["id"]].append(call["id"])
+            yield turn | {"tool_calls": calls}
+        elif turn["role"] == "tool" and (ids := waiting.get(turn.get("tool_call_id", ""))):
+            yield turn | {"tool_call_id": ids.popleft()}
+        else:
+            yield turn
 
 
 def _paragraphs(texts: list[str]) -> str:
@@ -209,15 +244,6 @@ def _single_calls(turns: list[Turn]) -> Iterator[Turn]:
             if waiting[call["id"]]:
                 yield waiting[call["id"]].popleft()
         yield from (result for rest in waiting.values() for result in rest)
-
-
-def _text_before_calls(turns: list[Turn]) -> Iterator[Turn]:
-    for turn in turns:
-        if turn["content"] and "tool_calls" in turn:
-            yield {"role": turn["role"], "content": turn["content"]}
-            yield turn | {"content": ""}
-        else:
-            yield turn
 
 
 def _named_results(turns: list[Turn]) -> list[Turn]:

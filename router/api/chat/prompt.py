@@ -5,8 +5,11 @@ from typing import Literal
 
 from twostroke.router.api import grammar
 from twostroke.router.api.chat.format import ChatFormat, requested_thinking
+from twostroke.router.api.chat.harmony import HARMONY
+from twostroke.router.api.chat.harmony_grammar import harmony_constraint
 from twostroke.router.api.chat.protocol import ChatRequest, TemplateOptions
-from twostroke.router.api.chat.reply_parser import ReasoningTags, ReplyForm
+from twostroke.router.api.chat.reasoning import ReasoningTags
+from twostroke.router.api.chat.reply_parser import ReplyForm
 from twostroke.router.api.chat.tool_grammar import FreeText, calls_constraint
 from twostroke.router.api.chat.tools import (
     AllowedToolsChoice,
@@ -33,20 +36,31 @@ def prepare_chat(chat: ChatFormat, body: ChatRequest, request_id: str, kv_limit:
     prompt = chat.render(body.messages, template_options(body))
     token_ids = model.encode(prompt, "messages", add_special_tokens=bool(body.add_special_tokens))
 
-    tags, starts_in_reasoning = _reasoning(chat.reasoning, prompt, body)
+    tags, starts_in_reasoning = (chat.reasoning, False) if chat.channels else _reasoning(chat.reasoning, prompt, body)
     named = isinstance(body.tool_choice, NamedToolChoice | NamedCustomToolChoice)
     single_call = named or body.parallel_tool_calls is False
     constraint, tool_format = grammar.requested_constraint(body), None
-    if mode == "required":
+    if tools and mode == "auto" and constraint is None and chat.tool_format is None:
+        raise invalid("tool_choice", "auto needs a tool-call parser, but the server runs with --tool-call-parser none")
+    if chat.channels:
+        tool_format = HARMONY if tools else None
+        if mode == "required" or constraint or _restricts_calls(body, tools):
+            constraint = harmony_constraint(
+                model.tokenizer,
+                tools,
+                constraint,
+                only_calls=mode == "required",
+                reasons=tags is not None,
+                in_answer=bool(body.continue_final_message),
+            )
+    elif mode == "required":
         constraint = calls_constraint(tools, single_call)
     elif tools and constraint:
         constraint = grammar.either(constraint, calls_constraint(tools, single=True))
-    elif tools and chat.tool_format is None:
-        raise invalid("tool_choice", "auto needs a tool-call parser, but the server runs with --tool-call-parser none")
     elif constraint is None:
         tool_format = chat.tool_format if tools else None
         if chat.tool_format is not None and _restricts_calls(body, tools):
-            free_text = FreeText(chat.tool_format, model.tokenizer, tags or ())
+            free_text = FreeText(chat.tool_format, model.tokenizer, tags.marks if tags else ())
             constraint = free_text.with_calls(tools, single_call) if tools else free_text.without_calls()
 
     form = ReplyForm(
@@ -60,21 +74,23 @@ def prepare_chat(chat: ChatFormat, body: ChatRequest, request_id: str, kv_limit:
         custom={tool.custom.name for tool in tools if isinstance(tool, CustomTool)},
         offered_only=isinstance(body.tool_choice, AllowedToolsChoice),
         single_call=single_call,
+        channels=chat.channels,
     )
     thinking = requested_thinking(body)
     if thinking is None and chat.reasoning is not None and model.settings.thinking is None:
         thinking = tags is not None
-    marks = [*(tags or ()), *(tool_format.marks() if tool_format else ())]
+    before_answer = None if chat.channels else tags  # Harmony's grammar has its own reasoning
+    special_marks = (tags and chat.special_reasoning_marks) or (tool_format and chat.special_call_marks)
     prompts = Prompts(
         "messages",
         [token_ids],
         max_tokens=body.max_tokens,
         default_max_tokens=model.max_model_len,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        grammar=constraint and grammar.whole_grammar(constraint, model.tokenizer, tags, starts_in_reasoning),
+        grammar=constraint and grammar.whole_grammar(constraint, model.tokenizer, before_answer, starts_in_reasoning),
         thinking=thinking,
         continues_prompt=bool(body.continue_final_message),
-        needs_special_tokens=any(model.tokenizer.token_to_id(mark) in model.vocabulary.special_ids for mark in marks),
+        needs_special_tokens=chat.channels or bool(special_marks),
     )
     return PreparedChat(
         request_id, body, make_sequences(request_id, body, prompts, model, kv_limit), prompts.grammar, form

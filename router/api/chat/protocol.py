@@ -1,4 +1,4 @@
-"""A chat request, in OpenAI's form. Anthropic's is converted to it."""
+"""A chat request, in OpenAI's form. Those of the Responses API and of Anthropic's are converted to it."""
 
 from typing import Annotated, Literal
 
@@ -18,7 +18,13 @@ from twostroke.router.api.chat.tools import (
     ToolChoice,
 )
 from twostroke.router.api.errors import invalid
-from twostroke.router.api.protocol import GenerationRequest, JsonObject, PositiveCount, TopLogprobs, items
+from twostroke.router.api.protocol import Count, GenerationRequest, JsonObject, PositiveCount, TopLogprobs, items
+
+# In a tool's result, these stand for what is not text.
+UNSEEN_IMAGE = "[An image, which this model can't see]"
+UNREAD_FILE = "[A file, which this model can't read]"
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class TextPart(Part):
@@ -71,7 +77,7 @@ class TemplateOptions(Schema):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
 
 class ChatRequest(GenerationRequest, TemplateOptions):
@@ -98,3 +104,7 @@ class ChatRequest(GenerationRequest, TemplateOptions):
             named = NamedToolChoice(function=choice) if isinstance(choice, NamedFunction) else choice
             self.tool_choice, self.parallel_tool_calls = named or self.tool_choice, False
         return self
+
+
+class ConvertedChatRequest(ChatRequest):
+    max_tokens: Count | None = None  # 0 only fills the prefix cache

@@ -1,22 +1,17 @@
-"""Arguments between tags, as Qwen3-Coder and GLM write them. Strings are bare, so only the schema tells 7 from "7"."""
+"""Arguments between tags, one level deep, as Qwen3-Coder, GLM, MiniMax M2 and DeepSeek's DSML write them."""
 
 import re
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from twostroke.router.api import limits
-from twostroke.router.api.chat.json_arguments import LITERALS, Malformed, dump, escaped, mended
+from twostroke.router.api.chat.argument_types import STRINGS, ArgumentKinds, Kinds, Signature, as_json
+from twostroke.router.api.chat.json_arguments import Malformed, dump, escaped
 from twostroke.router.api.chat.scanner import Scanner, Scanning, Sink
 
 KEY = re.compile(r"[^<>\n]*")
 
-Kinds = frozenset[str]  # the JSON types that a value may have, with "word" for a listed string; empty if unknown
-ArgumentKinds = dict[str | None, Kinds]  # by key; None stands for any other
-STRINGS = frozenset({"string", "word"})
-
-_KIND_BY_TYPE = {str: "word", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-_KIND_BY_START = {'"': "quoted", "t": "boolean", "f": "boolean", "n": "null", "[": "array", "{": "object"}
+_IS_STRING = " string="
+_STATED_KINDS = {"true": Kinds({"string"}), "false": Kinds({"number", "boolean", "null", "array", "object"})}
 
 
 class Tags(NamedTuple):
@@ -25,70 +20,106 @@ class Tags(NamedTuple):
     value_start: str
     value_end: str
     padding: str = ""  # around a value
+    keys: Literal["bare", "quoted", "typed"] = "bare"  # as in city, "city", and "city" string="true"
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return self.opening("key"), self.value_end
+
+    @property
+    def after_key(self) -> str:
+        return self.key_end + (self.value_start and "\n" + self.value_start)
+
+    def opening(self, key: str, is_string: bool = True) -> str:
+        spelled = key if self.keys == "bare" else f'"{key}"'
+        stated = f'{_IS_STRING}"{dump(is_string)}"' if self.keys == "typed" else ""
+        return self.key_start + spelled + stated + self.after_key
+
+    def parse_key(self, text: str) -> tuple[str, Kinds | None]:
+        """The key, and the value's types if the tag states them."""
+        key, _, stated = text.partition(_IS_STRING) if self.keys == "typed" else (text, "", "")
+        return key.strip() if self.keys == "bare" else unquoted(key), _STATED_KINDS.get(unquoted(stated))
 
     def write(self, arguments: dict[str, Any]) -> str:
-        opening = self.key_end + (self.value_start and "\n" + self.value_start) + self.padding
         return "".join(
-            f"{self.key_start}{key}{opening}{value if isinstance(value, str) else dump(value)}"
-            f"{self.padding}{self.value_end}\n"
+            f"{self.opening(key, isinstance(value, str))}{self.padding}"
+            f"{value if isinstance(value, str) else dump(value)}{self.padding}{self.value_end}\n"
             for key, value in arguments.items()
         )
 
-
-def read_tagged(scanner: Scanner, sink: Sink, ends: Sequence[str], tags: Tags, kinds: ArgumentKinds) -> Scanning[None]:
-    """Pass on the arguments as a JSON object, which is closed even if they are `Malformed`."""
-    sink("{")
-    try:
-        comma = ""
-        while (yield from scanner.skips(tags.key_start)):
-            key = (yield from scanner.run(KEY)).strip()
-            if not (yield from scanner.skips(tags.key_end)):
+    def read(self, scanner: Scanner, sink: Sink, ends: Sequence[str], tool: Signature) -> Scanning[None]:
+        """Pass on the arguments as a JSON object, which is closed even if they are `Malformed`."""
+        sink("{")
+        try:
+            comma, kinds = "", tool.kinds
+            while (yield from scanner.skips(self.key_start)):
+                key, stated = self.parse_key((yield from scanner.run(KEY)))
+                if not (yield from scanner.skips(self.key_end)):
+                    raise Malformed
+                if self.value_start:
+                    yield from scanner.skips(self.value_start)
+                if (yield from scanner.sees(self.padding)):
+                    scanner.take(len(self.padding))
+                lead, allowed = f"{comma}{dump(key)}: ", stated or kinds.get(key, kinds.get(None, Kinds()))
+                if allowed and allowed <= STRINGS:
+                    sink(lead + '"')
+                    try:
+                        yield from _read_bare(scanner, lambda text: sink(escaped(text)), ends, self, kinds)
+                    finally:
+                        sink('"')
+                else:
+                    pieces: list[str] = []
+                    yield from _read_bare(scanner, pieces.append, ends, self, kinds)
+                    sink(lead + as_json("".join(pieces), allowed))
+                comma = ", "
+            if not (yield from scanner.ends(ends)) and not (comma and scanner.text):
                 raise Malformed
-            if tags.value_start:
-                yield from scanner.skips(tags.value_start)
-            if (yield from scanner.sees(tags.padding)):
-                scanner.take(len(tags.padding))
-            lead, allowed = f"{comma}{dump(key)}: ", kinds.get(key, kinds.get(None, Kinds()))
-            if allowed and allowed <= STRINGS:
-                sink(lead + '"')
-                try:
-                    yield from _read_bare(scanner, lambda text: sink(escaped(text)), ends, tags, kinds)
-                finally:
-                    sink('"')
-            else:
-                pieces: list[str] = []
-                yield from _read_bare(scanner, pieces.append, ends, tags, kinds)
-                sink(lead + _as_json("".join(pieces), allowed))
-            comma = ", "
-        if not (yield from scanner.ends(ends)) and not (comma and scanner.text):
-            raise Malformed
-    finally:
-        sink("}")
+        finally:
+            sink("}")
 
 
-def _read_bare(
-    scanner: Scanner, sink: Sink, ends: Sequence[str], tags: Tags, keys: Container[object]
-) -> Scanning[None]:
+def unquoted(attribute: str) -> str:
+    return attribute.strip().strip("\"'")
+
+
+def _next_key(scanner: Scanner, tags: Tags) -> Scanning[str]:
+    scanner.unread(text := (yield from scanner.run(KEY)))
+    return tags.parse_key(text)[0]
+
+
+def _read_bare(scanner: Scanner, sink: Sink, ends: Sequence[str], tags: Tags, keys: ArgumentKinds) -> Scanning[None]:
     """Read a value, which may hold tags as text, and may lack its closing one.
 
     A closing tag that the next argument or the call's end follows is the value's end. If there is none before the next
-    argument, the first tag that could have ended the value did.
+    argument, the first tag that could have ended the value did. But where the schema lists the keys, an opening tag
+    with another key is text, as in an XML file, and so is the tag that closes it.
     """
     following = (tags.key_start, *ends)
     marks = [tags.value_end, tags.padding + tags.value_end, *following, *("\n" + mark for mark in following)]
     doubtful: list[str] = []  # from that first tag on
+    listed, quoted = any(key is not None for key in keys), 0  # `quoted` counts the open tags that are text
     while mark := (yield from scanner.until(marks, doubtful.append if doubtful else sink)):
         if mark.endswith(tags.value_end):
             spaces = yield from scanner.spaces()
-            if (yield from scanner.ends(following)):
+            if quoted and (yield from scanner.sees(tags.key_start)):
+                start = scanner.take(len(tags.key_start))
+                closes = (yield from _next_key(scanner, tags)) in keys
+                scanner.unread(start)
+            else:
+                closes = yield from scanner.ends(following)
+            if closes:
                 sink("".join(doubtful))
                 return
             scanner.unread(spaces)
+            if quoted and not doubtful:
+                quoted -= 1
+                sink(mark)
+                continue
         elif mark.endswith(tags.key_start):
-            scanner.unread(key := (yield from scanner.run(KEY)))
-            if doubtful or mark.startswith("\n") or key.strip() in keys:
+            if doubtful or (mark.startswith("\n") and not listed) or (yield from _next_key(scanner, tags)) in keys:
                 scanner.unread(mark)
                 break
+            quoted += listed
             sink(mark)
             continue
         doubtful.append(mark)
@@ -100,69 +131,3 @@ def _read_bare(
     scanner.unread("".join(doubtful))
     if cut:
         raise Malformed
-
-
-def _as_json(text: str, allowed: Kinds) -> str:
-    value = mended(text)
-    if value is None:
-        return dump(text)
-    if allowed and not allowed & STRINGS:
-        return value
-    kind = _KIND_BY_START.get(value[0], "number")
-    as_written = value == text.strip() or text.strip() in LITERALS
-    fits = not allowed or (kind in allowed and not (kind == "number" and "string" in allowed))
-    return value if as_written and fits else dump(text)
-
-
-def referent(schema: dict[str, Any], root: dict[str, Any]) -> Any:
-    """What a schema's `$ref` points to, if that is inside `root`."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    node: Any = root
-    for part in reference.split("/")[1:]:
-        part = unquote(part).replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and part.isdecimal() and len(part) < 10 and int(part) < len(node):
-            node = node[int(part)]
-        else:
-            node = node.get(part) if isinstance(node, dict) else None
-    return node
-
-
-def argument_kinds(root: dict[str, Any]) -> ArgumentKinds:
-    """Visits each part of a tool's schema once, whatever its references."""
-    known: dict[int, Kinds] = {}
-
-    def parts(schema: dict[str, Any]) -> list[Any]:
-        lists = [schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf")]
-        return [referent(schema, root), *(part for each in lists if isinstance(each, list) for part in each)]
-
-    def kinds(schema: Any, depth: int = 0) -> Kinds:
-        if not isinstance(schema, dict) or depth > limits.NESTING:
-            return Kinds()
-        if id(schema) not in known:
-            known[id(schema)] = Kinds()
-            found = _stated_kinds(schema) or Kinds().union(*(kinds(part, depth + 1) for part in parts(schema)))
-            known[id(schema)] = found | {"null"} if found and schema.get("nullable") is True else found
-        return known[id(schema)]
-
-    arguments: ArgumentKinds = {}
-    objects, seen = [root], set()
-    while objects:
-        schema = objects.pop()
-        if isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            objects += parts(schema)
-            properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-            for key, value in [*properties.items(), (None, schema.get("additionalProperties"))]:
-                arguments[key] = arguments.get(key, Kinds()) | kinds(value)
-    return arguments
-
-
-def _stated_kinds(schema: dict[str, Any]) -> Kinds:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list):
-        return Kinds(_KIND_BY_TYPE.get(type(value), "null") for value in values)
-    stated = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-    names = ("string", "number", "integer", "boolean", "null", "array", "object")
-    return Kinds(name.replace("integer", "number") for name in names if name in stated)

@@ -5,7 +5,7 @@ Models know only functions. So a custom tool, whose input is free text, is to th
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import AfterValidator, Discriminator, Tag
 
 from twostroke.router.api import limits
 from twostroke.router.api.body import Schema
@@ -25,6 +25,15 @@ def _by_type(*types: str) -> Discriminator:
     return Discriminator(tag, custom_error_type="unknown_tag", custom_error_message=message)
 
 
+def _model_may_call(callers: list[str]) -> list[str]:
+    if callers and "direct" not in callers:
+        raise ValueError("must include 'direct', since no code is executed here")
+    return callers
+
+
+Callers = Annotated[list[str], items(limits.FIELDS), AfterValidator(_model_may_call)]
+
+
 class Function(Schema):
     name: Name
     description: str | None = None
@@ -42,7 +51,7 @@ class Tool(Schema):
 
 
 class InputGrammar(Schema):
-    syntax: Literal["lark", "regex"]
+    syntax: Literal["lark", "regex", "gbnf", "ebnf"]
     definition: str
 
 

@@ -150,7 +150,7 @@ class ChatWriter(OpenAiWriter):
             if kind == "content":
                 content.append(piece)
             elif kind == "reasoning":  # clients know the field under either name
-                delta["reasoning_content"] = delta["reasoning"] = piece
+                delta["reasoning_content"] = delta["reasoning"] = delta.get("reasoning", "") + piece
             elif kind == "call":
                 call_index += 1
                 self._in_custom_call[index] = piece in parser.custom

@@ -20,9 +20,9 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
-def model_card(model: ServedModel) -> ModelCard:
+def model_card(model: ServedModel, name: str) -> ModelCard:
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "twostroke",
