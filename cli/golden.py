@@ -23,10 +23,10 @@ def show(
 ) -> None:
     """Print the acceptance length of each model, draft and thinking mode at each draft length K."""
     from twostroke.bench.load.report import figure, print_table
-    from twostroke.golden.table import dump, list_cells, load_rows, model_key, on_off
+    from twostroke.golden.table import base_key, dump, list_cells, load_rows, model_key, on_off
 
     everything = load_rows(table)
-    rows = [row for row in everything if model_key(model or "") in model_key(row.model)]
+    rows = [row for row in everything if base_key(model or "") in model_key(row.model)]
     if not rows:
         raise UserError(f"the golden table has no row for {model or 'any model'}. It has: {list_cells(everything)}")
     if as_yaml:

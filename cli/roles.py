@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Callable
 
-from twostroke.cli.options import settings_command
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.checks import check_settings
 from twostroke.deploy.role import Role, run_role
@@ -13,8 +12,9 @@ DESCRIPTIONS: dict[Role, str] = {
     "detokenizer": "Run the detokenizer alone, and join the router at --router.",
     "prefill": "Run one prefill worker, and join the router at --router.",
     "decode": "Run one decode worker, and join the router at --router.",
+    "ranks": "Listen on --port, and run ranks of a worker that names this host in --rank-hosts.",
 }
-LAUNCHER_ONLY = ("ray", "slurm", "log_dir", "start_timeout", "placement_timeout")
+LAUNCHER_ONLY = ("ray", "slurm", "log_dir", "start_timeout", "placement_timeout", "ranks_per_host", "workers_per_node")
 
 
 def role_command(role: Role) -> Callable[..., None]:
@@ -27,4 +27,4 @@ def role_command(role: Role) -> Callable[..., None]:
         run_role(role, settings)
 
     run.__doc__ = DESCRIPTIONS[role]
-    return settings_command(run, leave_out=LAUNCHER_ONLY)
+    return run

@@ -1,16 +1,11 @@
 """`twostroke serve`: start a deployment, say how to reach it, and keep it running until a signal."""
 
-import ipaddress
-import json
 import logging
-import os
-import shlex
 import signal
 import time
 
+from twostroke.cli.banner import banner
 from twostroke.cluster.settings import Settings
-from twostroke.deploy.cluster import Cluster
-from twostroke.deploy.config import ENVIRONMENT
 from twostroke.deploy.launch import make_cluster
 from twostroke.deploy.role import configure_logging
 
@@ -22,7 +17,7 @@ class _Stop(KeyboardInterrupt):
 
 
 def serve(settings: Settings) -> None:
-    """Serve MODEL: start a router, a detokenizer, and prefill and decode workers, and keep them running."""
+    """Serve MODEL: start routers, detokenizers, and prefill and decode workers, and keep them running."""
     configure_logging("launcher", settings.log_level)
     restarts_asked: list[int] = []
     _stop_on_signals()
@@ -60,33 +55,3 @@ def _stop_on_signals() -> None:
     signal.signal(signal.SIGTERM, on_signal)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, on_signal)
-
-
-def banner(cluster: Cluster) -> str:
-    settings = cluster.settings
-    join = f"--router {shlex.quote(str(settings.router))}"
-    if settings.secret_file:
-        join += f" --secret-file {shlex.quote(settings.secret_file)}"
-    lines = ["", f"Launcher pid {os.getpid()}. More workers join with {join}"]
-    if settings.synthetic:
-        lines.append(f"SYNTHETIC ACCEPTANCE: {cluster.acceptance}. For benchmarks only: the text is not the model's.")
-    if settings.load_format == "dummy":
-        lines.append("RANDOM WEIGHTS (--load-format dummy). For benchmarks only: the text means nothing.")
-    if not settings.api_key and not _is_loopback(settings.host):
-        lines.append(f"Anyone who reaches this host can use the API. Set {ENVIRONMENT['api_key']} to require a key.")
-    lines += [f"Serving {settings.model_name} at {cluster.url}", "", curl_line(settings, cluster.url), ""]
-    return "\n".join(lines)
-
-
-def curl_line(settings: Settings, url: str) -> str:
-    body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    words = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    key = f' -H "Authorization: Bearer ${ENVIRONMENT["api_key"]}"' if settings.api_key else ""
-    return shlex.join(words) + key
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

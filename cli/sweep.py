@@ -1,36 +1,63 @@
 """`twostroke sweep`."""
 
+import contextlib
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
+
+from twostroke.cluster import values
+from twostroke.cluster.errors import UserError
+
+if TYPE_CHECKING:
+    from twostroke.bench.sweep.file import Sweep
+
+LEAST_GPU_MEMORY = 10**6  # bytes; a smaller number has lost its unit
 
 
 def sweep(
     file: Annotated[Path, typer.Argument(help="A YAML file of arms.")],
     out: Annotated[Path | None, Option(help="Folder for results and the plot. Default: NAME-results.")] = None,
-    check: Annotated[bool, Option("--check", help="Check the arms and list the runs; start nothing.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Check the arms, say what each rank needs and list the runs; start nothing.")
+    ] = False,
     fresh: Annotated[bool, Option("--fresh", help="Measure again what the folder already holds.")] = False,
+    gpu_memory: Annotated[
+        str | None,
+        Option(metavar="BYTES", help="With --check, say whether each rank fits a GPU of this size, such as 80GB."),
+    ] = None,
 ) -> None:
     """Measure several configurations at several concurrencies, and draw their Pareto front. It resumes."""
     from twostroke.bench.load import report
     from twostroke.bench.sweep import pareto
     from twostroke.bench.sweep.file import check_models, read_sweep
-    from twostroke.bench.sweep.run import plan, public_values, run
+    from twostroke.bench.sweep.run import origins, plan, public_values, run
     from twostroke.cluster import files
 
-    described = read_sweep(file)
+    if gpu_memory is not None and not check:
+        raise UserError("--gpu-memory goes with --check; a run fills the GPUs that it finds")
+    gpu_bytes = None if gpu_memory is None else _gpu_bytes(gpu_memory)
+    try:
+        described = read_sweep(file)
+    except UserError:
+        if check:  # what the ranks need can be told before the prompts are at hand
+            with contextlib.suppress(UserError):
+                _print_needs(read_sweep(file, prompts=False), gpu_bytes)
+        raise
     check_models(described)
     measurements = plan(described)
     if check:
+        too_large = _print_needs(described, gpu_bytes)
         for each in measurements:
             load = (
                 f"{each.options.num_prompts} prompts of {each.options.workload}" if each.options else each.arm.accuracy
             )
             print(f"{each.label}: {load}; {dict(sorted(public_values(each.settings).items()))}")
+        if too_large:
+            raise UserError(f"these arms don't fit GPUs of {gpu_memory}: {'; '.join(too_large)}")
         return
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
@@ -50,6 +77,8 @@ def sweep(
         print(report.SYNTHETIC_NOTE)
     for warning in pareto.warnings(points):
         _warn(warning)
+    if len(found := origins(result for _, result in done if result)) > 1:
+        _warn(f"these results come from twostroke {' and '.join(found)}; --fresh measures them all again")
     if points and can_plot:
         models = dict.fromkeys(Path(arm.settings.model_name).name for arm in described.arms)
         pareto.draw(points, ", ".join(models), folder / "pareto.png")
@@ -57,6 +86,23 @@ def sweep(
     if missing := sum(result is None for _, result in done):
         _warn(f"{missing} of {len(done)} runs failed; the same command tries them again")
         raise typer.Exit(1)
+
+
+def _gpu_bytes(text: str) -> int:
+    size: int = values.parse(int, values.without_unit(text.strip(), "--gpu-memory", of_bytes=True), "--gpu-memory")
+    if size < LEAST_GPU_MEMORY:
+        raise UserError(f"--gpu-memory {text} is {size:,} bytes; give a unit, as in 80GB or 80GiB")
+    return size
+
+
+def _print_needs(described: "Sweep", gpu_bytes: int | None) -> list[str]:
+    """Returns the arms that don't fit."""
+    from twostroke.bench.sweep import memory  # imports torch, which takes seconds
+
+    needs = [each for arm in described.arms for each in memory.rank_needs(arm.name, arm.settings, gpu_bytes)]
+    memory.print_needs(needs)
+    print(flush=True)
+    return list(dict.fromkeys(each.arm for each in needs if not each.fits))
 
 
 def _warn(message: str) -> None:

@@ -38,6 +38,13 @@ def fits_any_host(advertise: str | None) -> bool:
     return advertise is not None and ("/" in advertise or advertise in psutil.net_if_addrs())
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def address_towards(host: str) -> str | None:
     """The address from which this host reaches `host`; None if that is loopback. No packet is sent."""
     for peer in _look_up(host):

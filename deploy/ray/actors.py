@@ -10,40 +10,20 @@ import ray
 
 from twostroke.cluster.errors import UserError
 from twostroke.deploy.config import settings_from_mapping
+from twostroke.deploy.node import Node
 from twostroke.deploy.role import Role, configure_logging
-from twostroke.deploy.supervisor.process import RoleSpec
-from twostroke.deploy.supervisor.supervisor import WORKER_STOP_GRACE, Supervisor
 
 NAMESPACE = "twostroke"
 
 
-class WorkerHost:
-    """Holds one worker's resources, and supervises it as a child process."""
+class RoleHost(Node):
+    """Holds the resources of a worker or of its ranks on one node, and supervises roles as child processes."""
 
     def __init__(self, role: Role, name: str, values: dict[str, Any]) -> None:
         settings = settings_from_mapping(values)
         configure_logging(f"{name} host", settings.log_level)
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it for every actor, and it would starve the kernels
-        self._error: str | None = None
-        self._supervisor = Supervisor()
-        try:
-            self._supervisor.add(RoleSpec(role, name, settings))
-        except UserError as error:
-            self._error = str(error)
-
-    def state(self) -> tuple[bool, str | None]:
-        """Whether the worker is ready, and why it was given up, if it was."""
-        try:
-            self._supervisor.check()
-        except UserError as error:
-            self._error = f"on {socket.gethostname()}, {error}"
-        return not self._supervisor.not_ready() and not self._error, self._error
-
-    def restart(self) -> None:
-        self._supervisor.restart_now()
-
-    def stop(self, hand_on: bool) -> None:
-        self._supervisor.stop(grace=None if hand_on else WORKER_STOP_GRACE)
+        super().__init__(role, name, settings)
 
 
 class Scale:

@@ -1,11 +1,12 @@
 """The main program of every supervised process.
 
 The supervisor sends the settings on standard input, where no process list shows their secrets, and keeps that pipe open
-for as long as it lives. The child reports back on standard output.
+for as long as it lives. Further lines are the orders `stop` and `restart`. The child reports back on standard output.
 """
 
 import json
 import os
+import queue
 import signal
 import sys
 import threading
@@ -17,10 +18,15 @@ from twostroke.cluster.settings import Settings
 from twostroke.deploy.config import settings_from_mapping
 from twostroke.deploy.role import Role, run_role
 
+restarts_asked: queue.SimpleQueue[None] = queue.SimpleQueue()  # of a process that supervises others
+
 
 def _follow_supervisor(lifeline: int) -> None:
-    """A line means stop. However the supervisor ends, the pipe closes, and this process ends with all its ranks."""
-    while os.read(lifeline, 4096):
+    """However the supervisor ends, the pipe closes, and this process ends with all its ranks."""
+    for line in open(lifeline, "rb", buffering=0):  # noqa: SIM115
+        if line.strip() == b"restart":
+            restarts_asked.put(None)
+            continue
         already_sent = signal.SIGTERM in signal.sigpending()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         if not already_sent:

@@ -28,8 +28,23 @@ class RoleSpec:
     name: str
     settings: Settings
     environment: Mapping[str, str] = field(default_factory=dict)
-    srun: tuple[str, ...] = ()  # if given, this command starts all the role's workers on another node
+    srun: tuple[str, ...] = ()  # if given, this command starts a `Node` for the role on the host `node`
+    node: str = ""
     program: str = "twostroke.deploy.supervisor.child"  # a module that calls `child.main`
+    gpus: tuple[str, ...] = ()  # which each variable of `environment` lists
+
+
+@dataclass(frozen=True)
+class NodeState:
+    """What a launcher knows of the roles that another host runs for it."""
+
+    ready: bool = False
+    phase: str = "starting"
+    error: str = ""  # why a role was given up
+    address: str = ""  # of a rank host
+    restarts: int = 0  # rolling restarts that have begun
+    restarting: bool = False
+    restart_failure: str = ""  # why the last of them stopped short
 
 
 def open_log(settings: Settings, name: str) -> contextlib.AbstractContextManager[IO[bytes] | None]:
@@ -51,7 +66,11 @@ class RoleProcess:
     def __init__(self, spec: RoleSpec) -> None:
         self.started_at = self.heard_at = time.monotonic()
         self.ready_at: float | None = None
-        self.beating = False
+        self.serving = self.beating = False  # a router is up, with `ready_at`, before it serves
+        self.address = ""  # of a rank host
+        self.node = NodeState()
+        self._restarts_asked = 0
+        self.phase = "starting"
         self.bound: tuple[str, str] | None = None  # a router's URL and ZMQ address
         self.error: str | None = None
         self._spec = spec
@@ -91,11 +110,18 @@ class RoleProcess:
         match report["event"]:
             case "bound":
                 self.bound = (report["url"], report["router"])
-                self.ready_at = self.heard_at
+                self.ready_at, self.phase = self.ready_at or self.heard_at, "waiting for workers"
+            case "phase":
+                self.phase = report["phase"]
             case "ready":
-                self.ready_at = self.ready_at or self.heard_at
+                self.ready_at, self.serving = self.ready_at or self.heard_at, True
+                self.address = report.get("address", "")
             case "heartbeat":
                 self.beating = True
+                if "node" in report:
+                    self.node = node = NodeState(**json.loads(report["node"]))
+                    self.serving, self.phase, self.address = node.ready, node.phase, node.address
+                    self.ready_at = self.ready_at or (self.heard_at if node.ready else None)
             case "failed":
                 self.error = report["message"]
 
@@ -109,6 +135,19 @@ class RoleProcess:
 
     def exit_status(self) -> int | None:
         return self._popen.poll()
+
+    def restart_its_roles(self) -> None:
+        """Of a `Node`."""
+        self._restarts_asked += 1
+        self._tell("restart")
+
+    @property
+    def restarting(self) -> bool:
+        return self.node.restarting or self.node.restarts < self._restarts_asked
+
+    def hand_over(self) -> None:
+        """Of a router, whose successor serves."""
+        self._popen.send_signal(signal.SIGUSR1)
 
     def terminate(self) -> None:
         if self._spec.settings.slurm:  # see child.py

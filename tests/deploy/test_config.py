@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -38,6 +39,19 @@ def test_flags_override_the_environment_which_overrides_the_file(load, monkeypat
         ("kv tokens: 65,536", "kv_tokens", 65536),
         ("kv_tokens: 1e5", "kv_tokens", 100_000),
         ("kv_tokens: auto", "kv_tokens", None),
+        ("max_model_len: 8k", "max_model_len", 8000),
+        ("max_model_len: 8K", "max_model_len", 8192),
+        ("step_tokens: 25.6k", "step_tokens", 25_600),
+        ("kv_store_bytes: 10GB", "kv_store_bytes", 10**10),
+        ("kv_host_bytes: 1.5 gib", "kv_host_bytes", 3 * 2**29),
+        ("max_body_bytes: 2M", "max_body_bytes", 2**21),
+        ("max_body_bytes: 4096 B", "max_body_bytes", 4096),
+        ("kv_store: ~/kv/", "kv_store", os.path.expanduser("~/kv")),
+        ("kv_store: kv", "kv_store", os.path.abspath("kv")),
+        ("kv_store: REDIS://:Sesame@store:6379/1", "kv_store", "redis://:Sesame@store:6379/1"),
+        ("served_model_name: a, b", "model_names", ("a, b",)),
+        ("served_model_name: [a]", "served_model_name", "a"),
+        ("served_model_name: [b, 3.10, b]", "model_names", ("b", "3.10")),
         ("port: ' 81 '", "port", 81),
         ("device: CPU", "device", "cpu"),
         ("draft: None", "draft", "none"),
@@ -68,6 +82,9 @@ def test_values_as_people_write_them(load, text, name, value):
         ("port: 80.5", "port must be a whole number"),
         ("port: true", "port must be a whole number"),
         ("port: 70000", "config.yaml: port must be at most 65535, not '70000'"),
+        ("kv_tokens: 4GB", "kv_tokens counts tokens, not bytes"),
+        ("kv_host_bytes: 4 gigs", "kv_host_bytes must be a whole number"),
+        ("ssl_keyfile: key.pem", "--ssl-keyfile needs --ssl-certfile"),
         ("decode: 0", "config.yaml: decode must be at least 1"),
         ("heartbeat_timeout: nan", "heartbeat_timeout must be a number, not 'nan'"),
         ("device: tpu", "device must be one of auto, cpu, cuda"),
@@ -95,8 +112,16 @@ def test_secrets_are_read_from_a_file_and_never_shown(load, tmp_path):
     loaded = load("api_key: open-sesame", secret_file=str(tmp_path / "secret"))
     assert loaded.secret == "0123456789abcdefgh"
     assert "0123456789" not in repr(loaded) and "sesame" not in repr(loaded)
-    with pytest.raises(UserError) as error:
-        load("api_key: [open-sesame]")
+    for value in ("[open-sesame, other]", "[[open-sesame]]", "{open: sesame}"):
+        with pytest.raises(UserError) as error:
+            load(f"api_key: {value}")
+        assert "sesame" not in str(error.value)
+
+
+@pytest.mark.parametrize("url", ["http://:sesame@store", "redis://:sesame/1@store", "redis:/:sesame@store"])
+def test_a_bad_store_url_is_refused_without_its_password(load, url):
+    with pytest.raises(UserError, match="kv_store must be a folder or redis://") as error:
+        load(f"kv_store: {url}")
     assert "sesame" not in str(error.value)
 
 

@@ -6,7 +6,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.advertise import resolve_advertise
 from twostroke.deploy.gpus import place_workers, usable_gpus
-from twostroke.deploy.role import with_addresses, worker_names
+from twostroke.deploy.role import with_addresses, with_rank_hosts, worker_names
 from twostroke.deploy.supervisor.supervisor import restart_delay
 
 
@@ -28,6 +28,33 @@ def test_gpus_and_their_memory_are_shared_out(monkeypatch, visible, tp, decode, 
     assert [(s.environment.get("CUDA_VISIBLE_DEVICES"), s.settings.gpu_memory_fraction) for s in specs] == expected
 
 
+@pytest.mark.parametrize(
+    ("gpus", "flags", "expected"),
+    [
+        (6, {"prefill_tp": 2, "decode_tp": 4}, [("0,1,2,3", 0.9), ("4,5", 0.9)]),
+        (4, {"prefill_tp": 2, "decode_tp": 4}, [("0,1,2,3", 0.45), ("0,1", 0.45)]),
+        (3, {"tp": 2, "decode_tp": 1}, [("0", 0.9), ("1,2", 0.9)]),
+        (4, {"tp": 4, "rank_hosts": "other:1"}, [("0,1", 0.9), ("2,3", 0.9)]),
+    ],
+)
+def test_each_role_gets_the_gpus_of_its_own_layout(gpus, flags, expected):
+    specs = place_workers(worker_names(1, 1), Settings(**flags), list(map(str, range(gpus))))
+    assert [(s.environment["CUDA_VISIBLE_DEVICES"], s.settings.gpu_memory_fraction) for s in specs] == expected
+
+
+@pytest.mark.parametrize(
+    ("hosts", "message"),
+    [
+        ("127.0.0.2:1,127.0.0.3:1", "3 hosts with this one, which cannot share 4 ranks"),
+        ("127.0.0.2", "takes HOST:PORT"),
+        ("127.0.0.2:1,127.0.0.3:1,127.0.0.2:1", "names a host twice"),
+    ],
+)
+def test_bad_rank_hosts(hosts, message):
+    with pytest.raises(UserError, match=message):
+        with_rank_hosts(Settings(tp=4, rank_hosts=hosts))
+
+
 def test_without_the_variable_the_driver_is_asked(monkeypatch, tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-a)'; echo 'GPU 1: A (UUID: GPU-b)'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -40,6 +67,8 @@ def test_without_the_variable_the_driver_is_asked(monkeypatch, tmp_path):
 def test_too_few_gpus(monkeypatch):
     with pytest.raises(UserError, match="--tp 4 needs 4 GPUs for each worker, but 2 are visible"):
         place_workers(worker_names(1, 1), Settings(tp=4), ["0", "1"])
+    with pytest.raises(UserError, match="--prefill-tp 4 needs 4 GPUs"):
+        place_workers(worker_names(1, 1), Settings(prefill_tp=4), ["0", "1"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     with pytest.raises(UserError, match="--device cuda needs a GPU"):
         usable_gpus(Settings(device="cuda"))
