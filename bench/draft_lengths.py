@@ -22,7 +22,7 @@ from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 
-TARGET = 0.95
+TARGET = 0.97
 FEWEST_PROMPTS = 2
 FAR_BEHIND = 0.8  # of the best fixed length
 

@@ -22,7 +22,8 @@ def temporary_cluster(settings: Settings) -> Iterator[str]:
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, previous)
-        cluster = make_cluster(dataclasses.replace(settings, port=0, log_level=quiet, drain_timeout=1.0))
+        plain = dataclasses.replace(settings, ssl_certfile=None, ssl_keyfile=None)  # it need not name 127.0.0.1
+        cluster = make_cluster(dataclasses.replace(plain, port=0, log_level=quiet, drain_timeout=1.0))
         yield stack.enter_context(cluster).url
 
 

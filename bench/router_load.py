@@ -1,6 +1,7 @@
-"""Measures one router and one detokenizer alone: simulated workers on one side, open SSE streams on the other.
+"""Measures routers and detokenizers alone: simulated workers on one side, open SSE streams on the other.
 
-python -m twostroke.bench.router_load [MODEL] [--workers 64] [--streams 250,1000] [--rate 25000]
+python -m twostroke.bench.router_load [MODEL] [--routers 1,2,4] [--workers 64] [--streams 250,1000] [--rate 25000]
+python -m twostroke.bench.router_load --reports
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,6 +24,7 @@ import aiohttp
 import psutil
 
 from twostroke.bench.load.measure import allow_many_sockets
+from twostroke.bench.router_reports import print_costs
 from twostroke.bench.simulated_workers import run_workers
 from twostroke.checkpoint.config import Checkpoint
 
@@ -35,8 +38,9 @@ class Window:
     length: float  # mean tokens that a stream had at its start
     events_per_second: float
     tokens_per_second: float
-    router_us: float  # CPU time for each token
+    router_us: float  # CPU time for each token, of all routers together
     detokenizer_us: float
+    busiest: float  # the largest share of the streams that one router has
 
 
 class _EventCounter(asyncio.Protocol):
@@ -79,20 +83,28 @@ async def _open_streams(url: str, count: int, tokens: int) -> list[tuple[asyncio
 
 
 async def _measure(
-    url: str, processes: list[psutil.Process], workers: int, count: int, tokens: int, seconds: float
+    url: str, roles: list[list[psutil.Process]], workers: int, count: int, tokens: int, seconds: float
 ) -> list[Window]:
-    """Three windows, one after another, over the same streams."""
+    """Three windows, one after another, over the same streams. `roles` has the routers, then the detokenizers."""
+    routers, detokenizers = map(len, roles)
+
+    def is_whole(state: dict[str, Any]) -> bool:
+        ready = sum(router["state"] == "ready" for router in state["routers"])
+        return ready == routers and len(state["workers"]) == workers + detokenizers
+
     async with asyncio.timeout(START_SECONDS):
-        while len((await _cluster_state(url))["workers"]) < workers + 1:
+        while not is_whole(await _cluster_state(url)):
             await asyncio.sleep(0.1)
+        await asyncio.sleep(WARM_UP_SECONDS)
         streams = await _open_streams(url, count, tokens)
         while not all(counter.events for _, counter in streams):
             await asyncio.sleep(0.1)
     await asyncio.sleep(WARM_UP_SECONDS)
+    busiest = max(router["requests"] for router in (await _cluster_state(url))["routers"]) / count
 
     async def sample() -> list[float]:
         generated = (await _cluster_state(url))["generation_tokens"]
-        cpu = [sum(process.cpu_times()[:2]) for process in processes]
+        cpu = [sum(sum(process.cpu_times()[:2]) for process in processes) for processes in roles]
         return [time.monotonic(), sum(counter.events for _, counter in streams), generated, *cpu]
 
     windows, before = [], await sample()
@@ -100,50 +112,67 @@ async def _measure(
         await asyncio.sleep(seconds / 3)
         after = await sample()
         elapsed, events, generated, *cpu = (new - old for new, old in zip(after, before, strict=True))
-        costs = [1e6 * used / max(generated, 1) for used in cpu]
-        windows.append(Window(count, before[2] / count, events / elapsed, generated / elapsed, *costs))
+        router_us, detokenizer_us = (1e6 * used / max(generated, 1) for used in cpu)
+        rates = events / elapsed, generated / elapsed
+        windows.append(Window(count, before[2] / count, *rates, router_us, detokenizer_us, busiest))
         before = after
     for transport, _ in streams:
         transport.abort()
     return windows
 
 
-def measure(model: str, workers: int, streams: int, rate: float, seconds: float) -> list[Window]:
-    """The workers offer `rate` tokens a second in all, one to a stream in each step."""
+def measure(
+    model: str, workers: int, streams: int, rate: float, seconds: float, routers: int = 1, detokenizers: int = 1
+) -> list[Window]:
+    """The workers offer `rate` tokens a second in all, one to a stream in each step. The routers share one port."""
     checkpoint = Checkpoint.open(model, weights=False)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         published = Path(folder) / "address.json"
-        flags = f"--port 0 --router tcp://127.0.0.1:0 --served-model-name load --max-queue {streams} --drain-timeout 0"
-        router = stack.enter_context(_role("router", model, *flags.split(), "--address-file", str(published)))
+        flags = f"--served-model-name load --max-queue {streams} --drain-timeout 0".split()
+        first = ["--port", "0", "--router", "tcp://127.0.0.1:0", "--address-file", str(published)]
+        router = stack.enter_context(_role("router", model, *flags, *first))
         while not published.exists():
             if router.status() == psutil.STATUS_ZOMBIE:
                 raise SystemExit("the router did not start")
             time.sleep(0.05)
         addresses = json.loads(published.read_text())
-        detokenizer = stack.enter_context(_role("detokenizer", model, "--router", addresses["router"]))
+        join, port = ["--router", addresses["router"]], ["--port", str(urlsplit(addresses["url"]).port)]
+        roles = [
+            [router, *(stack.enter_context(_role("router", model, *flags, *join, *port)) for _ in range(routers - 1))],
+            [stack.enter_context(_role("detokenizer", model, *join)) for _ in range(detokenizers)],
+        ]
         arguments = (addresses["router"], workers, streams / rate, checkpoint.vocab_size)
         simulator = multiprocessing.get_context("spawn").Process(target=run_workers, args=arguments, daemon=True)
         simulator.start()
         stack.callback(simulator.terminate)
         tokens = checkpoint.context_length - 32
-        return asyncio.run(_measure(addresses["url"], [router, detokenizer], workers, streams, tokens, seconds))
+        return asyncio.run(_measure(addresses["url"], roles, workers, streams, tokens, seconds))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    parser.add_argument("--routers", default="1", help="a run for each of these numbers")
+    parser.add_argument("--detokenizers", type=int, help="by default, one for each router")
+    parser.add_argument("--reports", action="store_true", help="instead, time what every router hears of all workers")
     parser.add_argument("--workers", type=int, default=64)
     parser.add_argument("--streams", default="250,1000", help="a run for each of these numbers")
     parser.add_argument("--rate", type=float, default=25_000, help="tokens a second that the workers offer")
     parser.add_argument("--seconds", type=float, default=12)
     arguments = parser.parse_args()
+    if arguments.reports:
+        print_costs()
+        return
     allow_many_sockets()
-    print("streams  length  tokens/s  events/s  router us/token  detokenizer us/token")
-    for streams in map(int, arguments.streams.split(",")):
-        for window in measure(arguments.model, arguments.workers, streams, arguments.rate, arguments.seconds):
+    print("routers  busiest  streams  length  tokens/s  events/s  router us/token  detokenizer us/token")
+    for streams, routers in product(map(int, arguments.streams.split(",")), map(int, arguments.routers.split(","))):
+        load = (arguments.model, arguments.workers, streams, arguments.rate, arguments.seconds)
+        for window in measure(*load, routers, arguments.detokenizers or routers):
             print(
-                f"{window.streams:7} {window.length:7.0f} {window.tokens_per_second:9.0f} "
-                f"{window.events_per_second:9.0f} {window.router_us:16.1f} {window.detokenizer_us:21.1f}"
+                f"{routers:7} {window.busiest:8.0%} {window.streams:8} {window.length:7.0f} "
+                f"{window.tokens_per_second:9.0f} {window.events_per_second:9.0f} "
+                f"{window.router_us:16.1f} {window.detokenizer_us:21.1f}",
+                flush=True,
             )
 
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import zmq
 
 from twostroke.cluster import messages as m
+from twostroke.cluster.member import RouterSockets, beat_seconds
 from twostroke.cluster.network import Network
 from twostroke.cluster.settings import Settings
+from twostroke.cluster.switchboard import Switchboard
 from twostroke.cluster.wire import Socket, send
 
 
@@ -21,27 +23,38 @@ class _Running:
 
 class SimulatedWorker:
     def __init__(self, network: Network, router: str, name: str, vocab_size: int) -> None:
-        self.socket = network.socket(zmq.DEALER)
-        self.socket.routing_id = name.encode()
-        network.connect(self.socket, router)
-        self._network = network
+        self._network, self._poller = network, zmq.Poller()
+        self._routers = RouterSockets(network, name, self._poller)
+        self._routers.connect(router)
         self._tokens = random.Random(name).choices(range(vocab_size), k=4093)
         self._running: dict[str, _Running] = {}
         self._detokenizers: dict[str, Socket] = {}
         join = m.Join(m.PROTOCOL, "decode", name, os.getpid(), "simulated", m.Fingerprint({}), (name,), 2**31, 4096)
-        send(self.socket, [join])
+        self._switchboard = Switchboard(self, join, [router], beat_seconds(Settings()), self._routers)
 
     def receive(self) -> None:
-        for message in self._network.receive(self.socket):
-            match message:
-                case m.Admit(job):
-                    self._running[job.request] = _Running(job, len(job.output))
-                case m.Cancel(request, attempt):
-                    if request in self._running and self._running[request].job.attempt == attempt:
-                        del self._running[request]
-                case m.Ping(serial):
-                    held = [m.Held(name, run.job.attempt, run.position) for name, run in self._running.items()]
-                    send(self.socket, [m.Inventory(serial, held)])
+        now = time.monotonic()
+        for source, _ in self._poller.poll(0):
+            address = self._routers.addresses[source]
+            for message in list(self._network.receive(source)):
+                self._switchboard.handle(address, message, now)
+        self._switchboard.keep_in_touch(now)
+        self._switchboard.report_load()
+        self._routers.flush()
+
+    def handle(self, message: m.Message) -> None:
+        match message:
+            case m.Admit(job):
+                self._running[job.request] = _Running(job, len(job.output))
+            case m.Cancel(request, attempt):
+                if request in self._running and self._running[request].job.attempt == attempt:
+                    del self._running[request]
+
+    def held(self) -> list[m.Held]:
+        return [m.Held(name, run.job.attempt, run.position) for name, run in self._running.items()]
+
+    def held_count(self) -> int:
+        return len(self._running)
 
     def step(self) -> None:
         """One token for each request."""

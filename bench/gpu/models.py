@@ -1,6 +1,6 @@
-"""The model that the GPU benchmark runs, and what it must cost at the least."""
+"""The models that the GPU benchmark runs, and what they must cost at the least."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 LLAMA_3_8B: dict[str, Any] = {
@@ -20,6 +20,26 @@ LLAMA_3_8B: dict[str, Any] = {
     "eos_token_id": 2,
     "torch_dtype": "bfloat16",
 }
+_COMMON = {"torch_dtype": "bfloat16", "max_position_embeddings": 8192, "rms_norm_eps": 1e-6, "eos_token_id": 2}
+# One layer of each kind of attention, at the sizes of DeepSeek-V4-Flash.
+DEEPSEEK_V4: dict[str, Any] = _COMMON | {
+    "model_type": "deepseek_v4", "vocab_size": 129_280, "hidden_size": 4096, "num_attention_heads": 64,
+    "num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 0, "num_nextn_predict_layers": 0,
+    "n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048,
+}  # fmt: skip
+# Three layers of Gated DeltaNet and one of attention, at the sizes of Qwen3.5-35B-A3B.
+QWEN3_5: dict[str, Any] = _COMMON | {
+    "model_type": "qwen3_5_moe_text", "vocab_size": 248_320, "hidden_size": 2048, "num_attention_heads": 16,
+    "num_key_value_heads": 2, "head_dim": 256, "num_hidden_layers": 4, "full_attention_interval": 4,
+    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+}  # fmt: skip
+
+
+def expert_values(config: dict[str, Any], rows: int) -> float:
+    """The weights of the routed experts that a step can be expected to read, if its rows pick at random."""
+    experts = config.get("n_routed_experts") or config["num_experts"]
+    picked = experts * (1 - (1 - config["num_experts_per_tok"] / experts) ** rows)
+    return config["num_hidden_layers"] * picked * 3 * config["hidden_size"] * config["moe_intermediate_size"]
 
 
 @dataclass(frozen=True)
@@ -53,12 +73,17 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Workload:
-    config: dict[str, Any]
+    config: dict[str, Any] = field(default_factory=lambda: LLAMA_3_8B | {"max_position_embeddings": 32_768})
+    families: dict[str, dict[str, Any]] = field(
+        default_factory=lambda: {"deepseek-v4": DEEPSEEK_V4, "qwen3.5": QWEN3_5}
+    )
     batches: tuple[int, ...] = (1, 16, 128)
     prompt: int = 512  # tokens of each request that decodes
     output: int = 256  # tokens of each that are timed
     settling: int = 12  # steps before the clock starts
     long_prompt: int = 4096
+    long_context: int = 32_000
+    beside_long: int = 100  # short requests
     drafts: int = 3
     acceptance: float = 3.01
     runs: int = 3

@@ -90,18 +90,27 @@ class Client:
 
     async def cluster(self) -> dict[str, Any]:
         """twostroke's `/cluster`; empty for any other server."""
-        with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
-            status, body = await self._get("/cluster")
-            if status == 200 and isinstance(described := json.loads(body), dict):
-                return described
-        return {}
+        return await self._described("/cluster")
 
-    async def counters(self) -> dict[str, float]:
-        """The vLLM-named counters of `/metrics`, each summed over its labels; empty where there are none."""
+    async def version(self) -> str | None:
+        """twostroke and vLLM tell theirs."""
+        version = (await self._described("/version")).get("version")
+        return version if isinstance(version, str) else None
+
+    async def context_length(self) -> int | None:
+        """twostroke, vLLM and SGLang tell theirs."""
+        models = (await self._described("/v1/models")).get("data")
+        for model in models if isinstance(models, list) else []:
+            if isinstance(model, dict) and model.get("id") == self.model and type(model.get("max_model_len")) is int:
+                return int(model["max_model_len"])
+        return None
+
+    async def counters(self, names: str = r"vllm:\w+_total") -> dict[str, float]:
+        """The samples of `/metrics` whose names match, each summed over its labels; empty where there are none."""
         totals: dict[str, float] = {}
         with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
             _, body = await self._get("/metrics")
-            lines = re.findall(r"(?m)^vllm:\w+_total\b.*\n?", body.decode())
+            lines = re.findall(rf"(?m)^{names}\b.*\n?", body.decode())
             for family in text_string_to_metric_families("".join(lines)):
                 for sample in family.samples:
                     totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
@@ -118,6 +127,13 @@ class Client:
             return str(json.loads(body)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             raise UserError(f"{self.root}/v1/models lists no model (HTTP {status}); name one with --model") from None
+
+    async def _described(self, path: str) -> dict[str, Any]:
+        with contextlib.suppress(*_NETWORK_ERRORS, ValueError):
+            status, body = await self._get(path)
+            if status == 200 and isinstance(described := json.loads(body), dict):
+                return described
+        return {}
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         timeout = aiohttp.ClientTimeout(total=30)
@@ -144,6 +160,8 @@ class Client:
 
 def _cause(error: Exception) -> str:
     match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return "its certificate is not trusted, or not for this name; $SSL_CERT_FILE may name one to trust"
         case aiohttp.ClientConnectorSSLError():
             return "the TLS handshake failed; try http://"
         case aiohttp.ClientConnectorError(os_error=ConnectionError(), errno=int(number)):

@@ -4,26 +4,39 @@ import asyncio
 import contextlib
 import dataclasses
 import datetime
+import importlib.metadata
 import random
 import resource
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import uvloop
 
-from twostroke.bench.load import summary, workloads
+from twostroke.bench.load import replay, summary, workloads
 from twostroke.bench.load.client import Client, connect
 from twostroke.bench.load.options import BenchOptions
-from twostroke.bench.load.stream import Outcome
+from twostroke.bench.load.replay import Replay
+from twostroke.bench.load.stream import Outcome, Progress
 from twostroke.bench.load.workloads import Conversation
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.hardware import describe_host
 
 RESULT_VERSION = 1
 COUNTER_WAIT = 3.0  # seconds that a server's counters may trail its streams
 
 Result = dict[str, Any]
-Progress = Callable[[Outcome], None]
+Workload = list[Conversation] | Replay
+
+
+def build_workload(options: BenchOptions, *, whole_trace: bool = False) -> Workload:
+    """With `whole_trace`, a trace has all its conversations in place of `num_prompts`."""
+    return Replay(options, whole_trace) if replay.is_trace(options.workload) else workloads.build(options)
+
+
+def count_requests(workload: Workload) -> int:
+    return workload.requests if isinstance(workload, Replay) else sum(each.requests for each in workload)
 
 
 def measure(
@@ -34,32 +47,41 @@ def measure(
     api_key: str | None = None,
     progress: Progress | None = None,
     detailed: bool = False,
+    workload: Workload | None = None,
 ) -> Result:
-    conversations = workloads.build(options)
+    """`workload` is that of `options`, for a caller that has built it already."""
+    built = workload or build_workload(options)
 
     async def run() -> Result:
         async with connect(url, model, api_key) as client:
-            return await _measure(client, conversations, options, progress, detailed)
+            return await _measure(client, built, options, progress, detailed)
 
     return uvloop.run(run())
 
 
 async def _measure(
     client: Client,
-    conversations: list[Conversation],
+    workload: Workload,
     options: BenchOptions,
     progress: Progress | None,
     detailed: bool,
 ) -> Result:
+    options, typical = (workload.options, [workload.typical()]) if isinstance(workload, Replay) else (options, workload)
+    if isinstance(workload, Replay) and (misfit := workload.misfit(await client.context_length())):
+        print(f"warning: {misfit}", file=sys.stderr, flush=True)  # now, since a replay may last an hour
     cluster = await client.cluster()
     before = await client.counters()
-    if warm_ups := workloads.warm_ups(options, conversations):
+    if warm_ups := workloads.warm_ups(options, typical):
         outcomes = await send_all(client, warm_ups, dataclasses.replace(options, request_rate=None))
         if all(outcome.error for outcome in outcomes):
             raise UserError(f"no warm-up request to {client.root} succeeded: {outcomes[0].error}")
         before = await _counters_after(client, before, sum(outcome.output_tokens for outcome in outcomes))
 
-    outcomes = await send_all(client, conversations, options, progress)
+    if isinstance(workload, Replay):
+        allow_many_sockets()
+        outcomes, of_trace = await workload.send(client, progress)
+    else:
+        outcomes, of_trace = await send_all(client, workload, options, progress), {}
     figures = summary.summarize(outcomes, options.goodput)
     after = await _counters_after(client, before, figures["total_output_tokens"])
 
@@ -67,6 +89,7 @@ async def _measure(
     return {
         "version": RESULT_VERSION,
         "date": datetime.datetime.now().strftime("%Y%m%d-%H%M%S"),
+        **await provenance(client),
         "backend": "openai-chat" if options.chat else "openai",
         "base_url": client.root,
         "model_id": client.model,
@@ -77,10 +100,24 @@ async def _measure(
         "acceptance": "synthetic" if synthetic else cluster.get("acceptance", "unknown"),
         "draft": cluster.get("draft"),
         "precision": cluster.get("precision"),
-        "options": dataclasses.asdict(options) | {"ignore_eos": workloads.ignores_eos(options)},
+        "revision": cluster.get("revision"),
+        "options": options.recorded() | {"ignore_eos": workloads.ignores_eos(options)},
         **figures,
+        **of_trace,
         **summary.speculation(before, after),
         **(summary.details(outcomes) if detailed else {}),
+    }
+
+
+async def provenance(client: Client) -> Result:
+    """What measured and what was measured. A server's version and hardware are there only if it tells them."""
+    workers = (await client.cluster()).get("workers")
+    listed = [worker for worker in workers if isinstance(worker, dict)] if isinstance(workers, list) else []
+    hardware = {str(worker.get("id")): worker["hardware"] for worker in listed if worker.get("hardware")}
+    return {
+        "twostroke_version": importlib.metadata.version("twostroke"),
+        "server_version": await client.version(),
+        "hardware": {"client": describe_host(), "workers": hardware},
     }
 
 
@@ -108,7 +145,7 @@ async def send_all(
             if (early := due - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
             await slots.acquire()
-            seed = (options.seed * 1_000_003 + options.skip + number) % 2**31
+            seed = workloads.sampling_seed(options, number)
             tasks.append(group.create_task(_converse(client, conversation, due, seed, options, progress)))
             tasks[-1].add_done_callback(lambda _: slots.release())
             if options.request_rate:

@@ -1,5 +1,6 @@
 """What a benchmark run sends and how. The command line and a sweep's `bench` section both fill this."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,10 +13,17 @@ from twostroke.cluster.values import bounded
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 MAX_COUNT = 10**6
 MAX_TOKENS = 10**7
+TRACE_OPTIONS = ("scale", "time_scale", "duration")
 
 
 def _request_rate(value: Any, what: str) -> float | None:
     return None if str(value).lower() in ("inf", ".inf") else values.parse(float, value, what, 1e-6, 1e9)
+
+
+def _scale(value: Any, what: str) -> float:
+    above, slash, below = str(value).partition("/")
+    ratio = values.parse(float, above, what) / values.parse(float, below, what, low=1) if slash else value
+    return float(values.parse(float, ratio, what, 1e-6, 1))
 
 
 def _goodput(value: Any, what: str) -> dict[str, float]:
@@ -60,6 +68,14 @@ class BenchOptions:
     extra_body: Mapping[str, Any] = field(default_factory=dict, metadata={"parse": _extra_body})
     goodput: Mapping[str, float] = field(default_factory=dict, metadata={"parse": _goodput})  # limits in milliseconds
     timeout: float = bounded(600.0, 0.001, 1e9)
+    scale: float = field(default=1.0, metadata={"parse": _scale})  # of a trace's lengths
+    time_scale: float = bounded(1.0, 0, 1e6)  # of its pauses
+    duration: float | None = bounded(None, 0.001, 1e9)  # seconds after which no more of it is sent
+
+    def recorded(self) -> dict[str, Any]:
+        """The trace options appear only where they are set, since a sweep's file names are made from this."""
+        unset = {name for name in TRACE_OPTIONS if getattr(self, name) == getattr(BenchOptions, name)}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in unset}
 
 
 def parse_options(given: Any, source: str = "") -> BenchOptions:

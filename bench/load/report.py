@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from twostroke.bench.load.measure import Progress, Result
-from twostroke.bench.load.stream import Outcome
+from twostroke.bench.load.measure import Result
+from twostroke.bench.load.stream import Outcome, Progress
 
 SYNTHETIC_NOTE = "SYNTHETIC ACCEPTANCE: accepted counts were forced, and the text is not the model's."
 
@@ -65,6 +65,10 @@ def figure(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:,.{digits}f}"
 
 
+def share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
 def print_result(result: Result) -> None:
     totals = [
         ("Completed requests", f"{result['completed']:,}"),
@@ -81,6 +85,13 @@ def print_result(result: Result) -> None:
         ("Acceptance length", figure(result["spec_decode_acceptance_length"], 2)),
         ("Acceptance", str(result["acceptance"])),
     ]
+    if "ideal_cache_hit_rate" in result:
+        totals += [
+            ("Longest prompt, scaled", f"{result['longest_prompt']:,}"),
+            ("Cache hit rate", share(result["cache_hit_rate"])),
+            ("  the trace's ideal", share(result["ideal_cache_hit_rate"])),
+            ("Tokens/s per user, end to end, p90", figure(result["p90_e2e_norm_intvty"])),
+        ]
     print_table((result["model_id"], ""), totals)
     print()
     statistics = ("mean", "median", "p90", "p99")

@@ -1,6 +1,7 @@
 """What one streamed answer amounts to: its text, its counts and its times, or why it failed."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -38,6 +39,9 @@ class Outcome:
     @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.chunk_times)]
+
+
+Progress = Callable[[Outcome], None]
 
 
 class CompletionParser:

@@ -41,6 +41,9 @@ def summarize(outcomes: Sequence[Outcome], goodput_limits: Mapping[str, float]) 
     result |= _statistics("e2el", [outcome.latency for outcome in served])
     result |= _statistics("client_wait", [outcome.waited for outcome in served])
     result["median_intvty"] = 1000 / result["median_tpot_ms"] if result["median_tpot_ms"] else None
+    paces = sorted(outcome.latency / outcome.output_tokens for outcome in served if outcome.output_tokens)
+    result["p90_e2e_norm_intvty"] = 1 / percentile(paces, 90) if paces and paces[0] > 0 else None  # InferenceX's name
+    result["cache_hit_rate"] = result["total_cached_tokens"] / input_tokens if input_tokens else None
     return result
 
 

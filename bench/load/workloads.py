@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twostroke.bench.load.options import BenchOptions
+from twostroke.bench.load.options import TRACE_OPTIONS, BenchOptions
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.values import flag_name
 from twostroke.text.prompt_file import FilePrompt, Message, read_prompts
 
 DEFAULT_OUTPUT_LEN = 128
 CHARS_PER_TOKEN = 4.3  # of `_paragraphs`, under SmolLM2's tokenizer
 
 # Each is one token, after a space, in the common tokenizers.
-_WORDS = """
+WORDS = """
 time year people way day man thing woman life child world school state family student group country problem hand
 part place case week company system program question work number night point home water room mother area money story
 fact month lot right study book eye job word business issue side kind head house service friend father power hour
@@ -47,6 +48,8 @@ class Conversation:
 
 def build(options: BenchOptions) -> list[Conversation]:
     """`num_prompts` requests in all, from conversation `skip` of the workload's endless sequence onward."""
+    if misplaced := [name for name in TRACE_OPTIONS if name in options.recorded()]:
+        raise UserError(f"{flag_name(misplaced[0])} is only for traces, and workload {options.workload} is not one")
     conversations, left = [], options.num_prompts
     for whole in itertools.islice(_sequence(options), options.skip, None):
         conversations.append(Conversation(whole.messages, whole.max_tokens, whole.follow_ups[: left - 1]))
@@ -63,6 +66,10 @@ def warm_ups(options: BenchOptions, measured: Sequence[Conversation]) -> list[Co
     rng = random.Random(f"warm-up {options.seed} {options.skip}")
     max_tokens = min(16, measured[0].max_tokens)
     return [Conversation(_ask(f"Warm-up {n}: {_words(rng, tokens)}"), max_tokens) for n in range(options.warmup)]
+
+
+def sampling_seed(options: BenchOptions, conversation: int) -> int:
+    return (options.seed * 1_000_003 + options.skip + conversation) % 2**31
 
 
 def ignores_eos(options: BenchOptions) -> bool:
@@ -147,7 +154,7 @@ def _ask(text: str) -> tuple[Message, ...]:
 
 
 def _words(rng: random.Random, count: int) -> str:
-    return " ".join(rng.choices(_WORDS, k=count))
+    return " ".join(rng.choices(WORDS, k=count))
 
 
 def _vary(length: int, options: BenchOptions, rng: random.Random) -> int:

@@ -93,7 +93,14 @@ def _findings(run: Run, rows: Sequence[str]) -> list[str]:
     int8 = (median(run, server, "chat1", "output_throughput") for server in ("twostroke-int8", "llama-q8"))
     if ratio := _ratio(*int8):
         lines.append(f"int8 against Q8_0, one chat stream: {ratio:.2f} times")
+    for row in rows:
+        speeds = (median(run, server, row, "output_throughput") for server in SAME_TEXT["4-bit"])
+        if ratio := _ratio(*speeds):
+            lines.append(f"int4 with its draft against without, {row}: {ratio:.2f} times")
     if limits := run.get("limits"):
+        if run.get("int4_bytes") and (tpot := median(run, "twostroke-int4-no-draft", "chat1", "median_tpot_ms")):
+            size, share = run["int4_bytes"] / 1e9, run["int4_bytes"] / (tpot / 1000) / limits["bytes_per_second"]
+            lines.append(f"Without drafts, one stream reads its {size:.2f} GB of int4 at {share:.0%} of the bandwidth")
         if tpot := median(run, "twostroke-no-draft", "chat1", "median_tpot_ms"):
             share = run["weight_bytes"] / (tpot / 1000) / limits["bytes_per_second"]
             lines.append(
@@ -107,9 +114,14 @@ def _findings(run: Run, rows: Sequence[str]) -> list[str]:
             share = 2 * run["layer_parameters"] * rate / limits["flops"]
             lines.append(f"Long prompts: {rate:,.0f} tokens/s, whose matrix products are {share:.0%} of the FLOP/s")
     if memory := run.get("memory"):
-        lines.append(f"Memory (PSS) of our {memory['processes']} processes: {memory['pss_bytes'] / 1e9:.2f} GB")
-        if before := memory.get("pss_bytes_before_kv"):
-            lines[-1] += f", and {before / 1e9:.2f} GB before the warm-up filled KV pages"
+        arm, pss = run.get("headline", "twostroke"), memory["pss_bytes"]
+        lines.append(f"Memory (PSS) of the {memory['processes']} processes of {arm}: {pss / 1e9:.2f} GB")
+        if kv := memory.get("kv_bytes"):
+            lines[-1] += f", and {(pss - kv) / 1e9:.2f} GB without their KV pages"
+        if worker := memory.get("worker_bytes"):
+            lines.append(f"A worker adds at most {worker / 1e6:.0f} MB, KV pages apart")
+    if "replacement_seconds" in run:
+        lines.append(f"A killed decode worker's replacement joins after {run['replacement_seconds']:.1f} s")
     if "second_start_seconds" in run:
         lines.append(f"A second start answers its first request after {run['second_start_seconds']:.1f} s")
     if "idle_cores" in run:

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import os
+import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +22,7 @@ from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import percentile
 from twostroke.bench.peers.servers import START_TIMEOUT, ServerProcess
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.pages import PAGE_TOKENS
 
 OUTPUT_TOKENS = 128
 QUIET_SECONDS = 2.0
@@ -59,6 +63,20 @@ def options_for(row: str, round_index: int, scale: int) -> BenchOptions:
     )
 
 
+def by_streams(rows: Sequence[str], apart: bool) -> dict[int, list[str]]:
+    """The servers that an arm needs: each one's streams and rows.
+
+    llama-server batches only neighbouring slots, so spare ones would slow it. One stream needs no neighbour.
+    """
+    streams = {row: LOADS[row].streams if row in LOADS else 2 for row in rows}
+    widths = [count for count in streams.values() if count > 1] or [1]
+    least = min(widths) if apart else max(widths)
+    servers: dict[int, list[str]] = {least: []}
+    for row, count in streams.items():
+        servers.setdefault(max(count, least), []).append(row)
+    return servers
+
+
 def run_row(server: ServerProcess, row: str, round_index: int, scale: int) -> Result:
     if row == "gap":
         return uvloop.run(_gaps(server.url, round_index))
@@ -76,9 +94,53 @@ def warm_up(server: ServerProcess, *, streams: int, tokens: int, output_len: int
     _checked(measure(server.url, dataclasses.replace(options, workload="random", **load)))  # type: ignore[arg-type]
 
 
-def memory(server: ServerProcess) -> dict[str, Any]:
-    processes = server.processes()
-    return {"pss_bytes": sum(process.memory_full_info().pss for process in processes), "processes": len(processes)}
+def memory(server: ServerProcess, kv_bytes_per_token: int) -> dict[str, Any]:
+    """A worker's private pages are what it adds: the rest is there for the other workers anyway.
+
+    Only the pages that a worker still holds count as KV, without a head's part. So the other figures err upwards.
+    """
+    time.sleep(2)  # workers report their pages with their heartbeats
+    usage = {process.pid: process.memory_full_info() for process in server.processes()}
+    kv = {
+        worker["pid"]: (worker["kv_pages_used"] + worker["kv_pages_cached"]) * PAGE_TOKENS * kv_bytes_per_token
+        for worker in _described_workers(server)
+    }
+    return {
+        "pss_bytes": sum(each.pss for each in usage.values()),
+        "kv_bytes": sum(kv.values()),
+        "processes": len(usage),
+        "worker_bytes": max(usage[pid].uss - held for pid, held in kv.items()),
+    }
+
+
+def packed_bytes(server: ServerProcess) -> int:
+    """Of the weight cache's files that a decode worker maps. Without drafts, a token reads them all."""
+    mapped = psutil.Process(_decode_pids(server)[0]).memory_maps()
+    return sum(each.size for each in mapped if each.path.endswith(".weights"))
+
+
+def replacement_seconds(server: ServerProcess) -> float:
+    """From killing a decode worker until another has joined."""
+    before = _decode_pids(server)
+    os.kill(before[0], signal.SIGKILL)
+    began = time.monotonic()
+    while set(_decode_pids(server)) <= set(before):
+        if time.monotonic() - began > START_TIMEOUT:
+            raise UserError("a killed worker was not replaced")
+        time.sleep(0.1)
+    return time.monotonic() - began
+
+
+def _decode_pids(server: ServerProcess) -> list[int]:
+    return [worker["pid"] for worker in _described_workers(server) if worker["role"] == "decode"]
+
+
+def _described_workers(server: ServerProcess) -> list[dict[str, Any]]:
+    async def described() -> dict[str, Any]:
+        async with connect(server.url) as client:
+            return await client.cluster()
+
+    return [worker for worker in uvloop.run(described()).get("workers", []) if worker["role"] in ("prefill", "decode")]
 
 
 def idle_cores(servers: list[ServerProcess]) -> float:

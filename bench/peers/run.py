@@ -4,8 +4,6 @@ import contextlib
 import json
 import math
 import os
-import platform
-import re
 import shlex
 import signal
 import subprocess
@@ -22,12 +20,25 @@ from typer import Option
 from twostroke.bench.peers import report
 from twostroke.bench.peers.llama import LLAMA
 from twostroke.bench.peers.report import Run
-from twostroke.bench.peers.rows import LOADS, ROWS, USUAL_ROWS, idle_cores, memory, run_row, warm_up
+from twostroke.bench.peers.rows import (
+    ROWS,
+    USUAL_ROWS,
+    by_streams,
+    idle_cores,
+    memory,
+    packed_bytes,
+    replacement_seconds,
+    run_row,
+    warm_up,
+)
 from twostroke.bench.peers.servers import NAMES, OURS, VLLM, ServerProcess, Setup, check_environment, started
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster import files, values
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.hardware import processor_name
 from twostroke.cluster.settings import Settings
+from twostroke.engine.models.config import Config
+from twostroke.engine.models.families import llama
 from twostroke.golden.lookup import sibling_of
 
 VERSION = 1
@@ -70,7 +81,7 @@ def main(
     chosen_rows = _choose(rows, ROWS, "--rows")
     names = _choose_servers(servers, llama_env, vllm_env)
     checkpoint = Checkpoint.open(model)
-    sibling = _sibling_folder(model)
+    sibling = _sibling_folder(model, names)
     if set(names) - set(OURS) and not os.environ.get(ISOLATED):
         _restart_isolated()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -85,17 +96,18 @@ def main(
     }
     run: Run = {"version": VERSION, "model": model, "serve_args": serve_args, "vllm_args": vllm_args, "results": []}
     run |= _machine() | _weights(checkpoint)
+    if sibling:  # its KV shares the target's pages
+        run["draft_kv_bytes_per_token"] = _weights(Checkpoint.open(str(sibling)))["kv_bytes_per_token"]
     _save(run, out)
-    llama, vllm = (path.absolute() if path else None for path in (llama_env, vllm_env))
-    streams = max(LOADS[row].streams if row in LOADS else 2 for row in chosen_rows)
+    environments = [path.absolute() if path else None for path in (llama_env, vllm_env)]
     arguments = shlex.split(serve_args), shlex.split(vllm_args)
-    setup = Setup(model, checkpoint.folder, sibling, streams, *arguments, llama, vllm, out.parent)
+    setup = Setup(model, checkpoint.folder, sibling, *arguments, environments[0], environments[1], out.parent)
     try:
         with contextlib.ExitStack() as stack:
             running = _start_all(plan, chosen_rows, setup, run, stack)
-            run["idle_cores"] = idle_cores(running)
+            run["idle_cores"] = idle_cores(list(running))
             for round_index in range(rounds):
-                _run_round(running, plan, round_index, scale, run, out)
+                _run_round(running, round_index, scale, run, out)
     finally:
         _save(run, out)
         report.print_run(run)
@@ -105,43 +117,52 @@ def main(
 
 def _start_all(
     plan: dict[str, list[str]], rows: Sequence[str], setup: Setup, run: Run, stack: contextlib.ExitStack
-) -> list[ServerProcess]:
-    """Ours comes first, while it is alone: other servers would share its libraries, and lower its PSS."""
-    running = []
+) -> dict[ServerProcess, list[str]]:
+    """Each server, with its rows. Ours comes first, while it is alone: others would lower its PSS."""
+    running = {}
+    headline = run["headline"] = next((each for each in report.PEERS if each in plan), None)
     for name in plan:
-        headline = name == next((each for each in ("twostroke", "twostroke-int4") if each in plan), None)
-        if not plan[name] and not headline:
-            continue
-        print(f"starting {name}", flush=True)
-        try:
-            if headline and "start" in rows:
-                with started(name, setup):
-                    pass  # fills the caches that a second start finds
-            began = time.monotonic()
-            server = stack.enter_context(started(name, setup))
-            warm_up(server, streams=1, tokens=8, output_len=8)
-            if headline and "start" in rows:
-                run["second_start_seconds"] = time.monotonic() - began
-            before_kv = memory(server)["pss_bytes"] if headline and "memory" in rows else 0
-            warm_up(server, streams=1, tokens=1000, output_len=16)
-            warm_up(server, streams=min(setup.streams, 16), tokens=8, output_len=16)
-            if headline and "memory" in rows:
-                run["memory"] = memory(server) | {"pss_bytes_before_kv": before_kv}
-        except UserError as error:
-            print(f"{name}: {error}", flush=True)
-            run["results"].append({"server": name, "row": "start", "round": 0, "error": str(error)})
-            continue
-        server.pause()
-        running.append(server)
+        own = [row for row in ("start", "memory") if row in rows and name == headline]
+        for streams, timed in by_streams(plan[name], apart=name in LLAMA).items():
+            if not timed and not own:
+                continue
+            print(f"starting {name}", flush=True)
+            try:
+                server = _start(name, streams, own, setup, run, stack)
+            except UserError as error:
+                print(f"{name}: {error}", flush=True)
+                run["results"].append({"server": name, "row": "start", "round": 0, "error": str(error)})
+                continue
+            server.pause()
+            running[server] = timed
     return running
 
 
-def _run_round(
-    running: list[ServerProcess], plan: dict[str, list[str]], round_index: int, scale: int, run: Run, out: Path
-) -> None:
+def _start(
+    name: str, streams: int, rows: Sequence[str], setup: Setup, run: Run, stack: contextlib.ExitStack
+) -> ServerProcess:
+    """Warmed up, and with the `rows` measured that need a fresh server."""
+    if "start" in rows:
+        with started(name, setup, streams) as server:  # fills the caches that a second start finds
+            run["replacement_seconds"] = replacement_seconds(server)
+    began = time.monotonic()
+    server = stack.enter_context(started(name, setup, streams))
+    warm_up(server, streams=1, tokens=8, output_len=8)
+    if "start" in rows:
+        run["second_start_seconds"] = time.monotonic() - began
+    warm_up(server, streams=1, tokens=1000, output_len=16)
+    warm_up(server, streams=min(streams, 16), tokens=8, output_len=16)
+    if "memory" in rows:
+        run["memory"] = memory(server, run["kv_bytes_per_token"] + run.get("draft_kv_bytes_per_token", 0))
+    if name == "twostroke-int4-no-draft":
+        run["int4_bytes"] = packed_bytes(server)
+    return server
+
+
+def _run_round(running: dict[ServerProcess, list[str]], round_index: int, scale: int, run: Run, out: Path) -> None:
     """Row by row, so that the figures of one ratio are close in time. The order turns from round to round."""
     for row in ROWS:
-        taking_part = [server for server in running if row in plan[server.name]]
+        taking_part = [server for server, rows in running.items() if row in rows]
         for server in taking_part[:: -1 if round_index % 2 else 1]:
             server.resume()
             try:
@@ -177,9 +198,10 @@ def _choose_servers(given: str | None, llama_env: Path | None, vllm_env: Path | 
     return names
 
 
-def _sibling_folder(model: str) -> Path | None:
+def _sibling_folder(model: str, servers: Sequence[str]) -> Path | None:
     """Fetched now, while there is a network."""
-    name = sibling_of(Settings(model=model))
+    drafting = [name for name in servers if name.endswith("-draft") != (name in OURS)]  # ours end in no-draft
+    name = sibling_of(Settings(model=model)) if drafting else None
     return Checkpoint.open(name).folder if name else None
 
 
@@ -196,11 +218,7 @@ def _restart_isolated() -> None:
 
 def _machine() -> dict[str, Any]:
     """The limits are measured in a process of their own, whose threads are gone before any server starts."""
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine: dict[str, Any] = {
-        "processor": named[1] if named else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
-    }
+    machine: dict[str, Any] = {"processor": processor_name(), "cores": len(os.sched_getaffinity(0))}
     code = "from twostroke.kernels.cpu.limits import measure; print(*measure())"
     measured = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     if measured.returncode:
@@ -218,7 +236,13 @@ def _weights(checkpoint: Checkpoint) -> dict[str, int]:
             names = [name for name in tensors.keys() if ".layers." in name]  # noqa: SIM118
             in_layers += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
     output_matrix = checkpoint.vocab_size * checkpoint.config["hidden_size"]
-    return {"layer_parameters": in_layers, "weight_bytes": 2 * (in_layers + output_matrix)}
+    heads = llama.attention(Config(checkpoint.config, str(checkpoint.folder)))
+    kv = 2 * checkpoint.config["num_hidden_layers"] * heads.kv * heads.size
+    return {
+        "layer_parameters": in_layers,
+        "weight_bytes": 2 * (in_layers + output_matrix),
+        "kv_bytes_per_token": 2 * kv,
+    }
 
 
 def _save(run: Run, out: Path) -> None:

@@ -36,7 +36,6 @@ class Setup:
     model: str
     model_folder: Path
     sibling_folder: Path | None  # the smaller model that the golden table names
-    streams: int  # the most in any row
     serve_args: Sequence[str]
     vllm_args: Sequence[str]
     llama_env: Path | None
@@ -78,11 +77,11 @@ class ServerProcess:
 
 
 @contextlib.contextmanager
-def started(name: str, setup: Setup) -> Iterator[ServerProcess]:
+def started(name: str, setup: Setup, streams: int) -> Iterator[ServerProcess]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command, environment = _command(name, setup, str(port))
-    log_path = setup.work_folder / f"{name}.log"
+    command, environment = _command(name, setup, streams, str(port))
+    log_path = setup.work_folder / f"{name}-{streams}.log"
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             command,
@@ -104,14 +103,14 @@ def started(name: str, setup: Setup) -> Iterator[ServerProcess]:
         server.stop()
 
 
-def _command(name: str, setup: Setup, port: str) -> tuple[list[str], Mapping[str, str]]:
+def _command(name: str, setup: Setup, streams: int, port: str) -> tuple[list[str], Mapping[str, str]]:
     if name in OURS:
         serve = [sys.executable, "-P", "-m", "twostroke.cli.main", "serve", setup.model, "--port", port]
         return [*serve, *setup.serve_args, *OURS[name]], {}
     if name in LLAMA:
         assert setup.llama_env
         models = setup.model_folder, setup.sibling_folder
-        command = server_command(setup.llama_env, LLAMA[name], *models, setup.streams, setup.work_folder)
+        command = server_command(setup.llama_env, LLAMA[name], *models, streams, setup.work_folder)
         return [*command, "--host", "127.0.0.1", "--port", port], {}
     assert setup.vllm_env
     server = [str(setup.vllm_env / "bin/python"), "-P", "-m", "vllm.entrypoints.openai.api_server"]

@@ -8,7 +8,7 @@ from typing import Any
 import uvloop
 
 from twostroke.bench.load.client import connect
-from twostroke.bench.load.measure import send_all
+from twostroke.bench.load.measure import Result, provenance, send_all
 from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.load.stream import Outcome
 from twostroke.bench.load.summary import summarize
@@ -30,9 +30,10 @@ def read_questions(path: Path) -> list[FilePrompt]:
     return questions
 
 
-def check(url: str, path: Path, api_key: str | None = None) -> dict[str, Any]:
+def check(url: str, path: Path, api_key: str | None = None, max_tokens: int | None = None) -> dict[str, Any]:
+    """`max_tokens` is for the questions that have none of their own."""
     questions = read_questions(path)
-    outcomes = uvloop.run(_ask(url, questions, api_key))
+    outcomes, origin = uvloop.run(_ask(url, questions, api_key, max_tokens or DEFAULT_MAX_TOKENS))
     if any(outcome.synthetic for outcome in outcomes):
         raise UserError("an accuracy check needs real acceptance, but this server's is synthetic")
     correct = sum(
@@ -41,7 +42,7 @@ def check(url: str, path: Path, api_key: str | None = None) -> dict[str, Any]:
     )
     figures = summarize(outcomes, {})
     kept = {key: figures[key] for key in ("completed", "failed", "failures", "text_sha256")}
-    return {"acceptance": "real", "accuracy": correct / len(questions), "correct": correct, **kept}
+    return {**origin, "acceptance": "real", "accuracy": correct / len(questions), "correct": correct, **kept}
 
 
 def is_correct(text: str, answer: str) -> bool:
@@ -57,7 +58,11 @@ def _expected(answer: str) -> str:
     return " ".join(answer.rpartition("####")[2].split())  # GSM8K puts its result after ####
 
 
-async def _ask(url: str, questions: Sequence[FilePrompt], api_key: str | None) -> list[Outcome]:
-    conversations = [Conversation(each.messages, each.max_tokens or DEFAULT_MAX_TOKENS) for each in questions]
+async def _ask(
+    url: str, questions: Sequence[FilePrompt], api_key: str | None, max_tokens: int
+) -> tuple[list[Outcome], Result]:
+    conversations = [Conversation(each.messages, each.max_tokens or max_tokens) for each in questions]
     async with connect(url, api_key=api_key) as client:
-        return await send_all(client, conversations, BenchOptions(max_concurrency=CONCURRENCY))
+        return await send_all(client, conversations, BenchOptions(max_concurrency=CONCURRENCY)), await provenance(
+            client
+        )

@@ -1,13 +1,15 @@
 """Reads a sweep file, and checks every arm as far as that is possible without loading weights."""
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from twostroke.bench.load import workloads
-from twostroke.bench.load.options import MAX_COUNT, BenchOptions, parse_options
+from twostroke.bench.load.measure import build_workload
+from twostroke.bench.load.options import MAX_COUNT, MAX_TOKENS, TRACE_OPTIONS, BenchOptions, parse_options
 from twostroke.bench.sweep import accuracy
 from twostroke.cluster import files, values
 from twostroke.cluster.errors import UserError
@@ -18,7 +20,7 @@ VERSION = 1
 MAX_ROUNDS = 100
 MIN_PROMPTS = 8
 
-_ARM_KEYS = ("name", "concurrency", "prompts_per_stream", "bench", "accuracy")
+_ARM_KEYS = ("name", "concurrency", "prompts_per_stream", "bench", "accuracy", "accuracy_max_tokens")
 _SWEEP_KEYS = ("version", "rounds", "arms")
 
 
@@ -28,6 +30,7 @@ class Arm:
     settings: Settings
     runs: tuple[BenchOptions, ...]  # one for each concurrency
     accuracy: Path | None
+    accuracy_max_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,11 @@ class Sweep:
     rounds: int
 
 
-def read_sweep(path: Path) -> Sweep:
-    """Any key but `version`, `rounds` and `arms` is a default for every arm. Errors of all arms come together."""
+def read_sweep(path: Path, *, prompts: bool = True) -> Sweep:
+    """Any key but `version`, `rounds` and `arms` is a default for every arm. Errors of all arms come together.
+
+    Without `prompts`, the files of prompts, traces and questions need not be there.
+    """
     top = files.normal_mapping(files.read_yaml(path), str(path))
     values.check_version(top, VERSION, str(path))
     values.check_keys(top, [*_SWEEP_KEYS, *_ARM_KEYS[1:], *config.FIELDS], str(path))
@@ -56,7 +62,7 @@ def read_sweep(path: Path) -> Sweep:
     for number, entry in enumerate(entries, start=1):
         source = f"{path}, arm {number}"
         try:
-            arm = _arm(files.normal_mapping(entry, source), shared, path.parent, source)
+            arm = _arm(files.normal_mapping(entry, source), shared, path.parent, source, prompts)
             if any(arm.name == other.name for other in arms):
                 raise UserError(f"{source}: another arm has the name {arm.name!r}")
             arms.append(arm)
@@ -77,7 +83,7 @@ def check_models(sweep: Sweep) -> None:
             raise UserError(f"arm {arm.name}: {error}") from None
 
 
-def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str) -> Arm:
+def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str, prompts: bool) -> Arm:
     values.check_keys(own, [*_ARM_KEYS, *config.FIELDS], source)
     merged = shared | own
     flags = config.parse_values({key: value for key, value in merged.items() if key not in _ARM_KEYS}, source)
@@ -94,7 +100,10 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str)
     options = parse_options(bench, f"{source}: bench")
     if not workloads.is_built_in(options.workload):
         options = dataclasses.replace(options, workload=str(_locate(options.workload, folder)))
-    workloads.build(dataclasses.replace(options, num_prompts=1))
+    if prompts and options.recorded().keys() & set(TRACE_OPTIONS) and not os.path.exists(options.workload):
+        raise UserError(f"there are no traces at {options.workload}, beside the sweep file or here")
+    if prompts:
+        build_workload(dataclasses.replace(options, num_prompts=1))
 
     per_stream = values.parse(int, merged.get("prompts_per_stream", 4), "prompts_per_stream", 1, 1000)
     runs = tuple(
@@ -109,11 +118,15 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str)
         raise UserError(f"num_prompts {short[0].num_prompts} cannot fill a concurrency of {short[0].max_concurrency}")
 
     questions = _locate(values.parse(str, merged["accuracy"], "accuracy"), folder) if merged.get("accuracy") else None
-    if questions:
+    if questions and prompts:
         accuracy.read_questions(questions)
+    longest = merged.get("accuracy_max_tokens")
+    if longest is not None:
+        what = "accuracy_max_tokens"
+        longest = values.parse(int, values.without_unit(str(longest), what, of_bytes=False), what, 1, MAX_TOKENS)
     described = ", ".join(f"{key} {own[key]}" for key in own if key in config.FIELDS and config.FIELDS[key].repr)
     name = values.parse(str, own["name"], "name") if own.get("name") is not None else described or "default"
-    return Arm(" ".join(name.split()), settings, runs, questions)
+    return Arm(" ".join(name.split()), settings, runs, questions, longest)
 
 
 def _concurrencies(given: Any) -> list[int]:

@@ -1,12 +1,13 @@
 """A sweep's points, their Pareto fronts, and the table and the plot of them."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from twostroke.bench.load.measure import Result
-from twostroke.bench.load.report import figure, print_table
+from twostroke.bench.load.report import figure, print_table, share
 
 MIN_FRONT_POINTS = 5
 
@@ -17,14 +18,15 @@ class Point:
 
     arm: str
     concurrency: int
-    throughput: float  # output tokens/s
-    user_speed: float | None  # 1 / median TPOT; None when no answer had two tokens
+    throughput: float  # output tokens/s; of a trace, input tokens too
+    user_speed: float | None  # 1 / median TPOT, if any answer had two tokens; of a trace, 1 / p90 (latency / tokens)
     latency: float  # median end to end, in seconds
     ttft_ms: float
     acceptance_length: float | None
     synthetic: bool
     gpus: int  # 0 on CPUs
     text: str  # digests of every round's answers
+    hit_rates: tuple[float | None, float | None] | None = None  # of a trace: measured and ideal
 
     @property
     def height(self) -> float:
@@ -45,22 +47,28 @@ AXES = (
 )
 
 
+TRACE_AXES = (dataclasses.replace(AXES[0], title="Speed per user (tokens/s end to end, p90)"), AXES[1])
+
+
 def gather(results: Iterable[Result]) -> list[Point]:
+    """Where all results are of traces, the points have InferenceX's score."""
     rounds: dict[tuple[str, int], list[Result]] = {}
     for result in results:
         rounds.setdefault((result["arm"], result["max_concurrency"]), []).append(result)
+    traces = all("ideal_cache_hit_rate" in group[0] for group in rounds.values())
     return [
         Point(
             arm=arm,
             concurrency=concurrency,
-            throughput=_median(group, "output_throughput") or 0.0,
-            user_speed=_median(group, "median_intvty"),
+            throughput=_median(group, "total_token_throughput" if traces else "output_throughput") or 0.0,
+            user_speed=_median(group, "p90_e2e_norm_intvty" if traces else "median_intvty"),
             latency=(_median(group, "median_e2el_ms") or 0.0) / 1000,
             ttft_ms=_median(group, "median_ttft_ms") or 0.0,
             acceptance_length=_median(group, "spec_decode_acceptance_length"),
             synthetic=group[0]["acceptance"] == "synthetic",
             gpus=group[0]["num_gpus"],
             text=" ".join(result["text_sha256"] for result in group),
+            hit_rates=(_median(group, "cache_hit_rate"), _median(group, "ideal_cache_hit_rate")) if traces else None,
         )
         for (arm, concurrency), group in rounds.items()
     ]
@@ -111,9 +119,13 @@ def print_points(points: Sequence[Point]) -> None:
                 figure(point.latency, 2),
                 figure(point.acceptance_length, 2),
                 chr(ord("A") + texts.index(point.text)),
+                *map(share, point.hit_rates or ()),
             )
         )
-    print_table(("Arm", "Streams", "Tokens/s", "Of best", "Per user", "TTFT ms", "E2E s", "AL", "Text"), rows)
+    traces = points[0].hit_rates is not None
+    speeds = ("In+out tokens/s", "Of best", "Per user p90") if traces else ("Tokens/s", "Of best", "Per user")
+    hits = ("Hits", "Ideal") if traces else ()
+    print_table(("Arm", "Streams", *speeds, "TTFT ms", "E2E s", "AL", "Text", *hits), rows)
 
 
 def draw(points: Sequence[Point], title: str, path: Path) -> None:
@@ -122,7 +134,8 @@ def draw(points: Sequence[Point], title: str, path: Path) -> None:
     page = Figure(figsize=(11, 4.8), dpi=110, layout="constrained")
     page.suptitle(_literal(title))
     panels = page.subplots(1, 2, sharey=True)
-    for panel, axis in zip(panels, AXES, strict=True):
+    traces = points[0].hit_rates is not None
+    for panel, axis in zip(panels, TRACE_AXES if traces else AXES, strict=True):
         handles = {}
         for mode, found in fronts(points, axis).items():
             xs, ys = [axis.value(point) for point in found], [point.height for point in found]
@@ -145,7 +158,8 @@ def draw(points: Sequence[Point], title: str, path: Path) -> None:
         panel.set_xlim(left=0)
         panel.grid(alpha=0.3)
     panels[0].set_ylim(0, 1.1 * max(point.height for point in points) or 1)
-    panels[0].set_ylabel("Output tokens/s" + (" per GPU" if any(point.gpus for point in points) else ""))
+    counted = "Input and output tokens/s" if traces else "Output tokens/s"
+    panels[0].set_ylabel(counted + (" per GPU" if any(point.gpus for point in points) else ""))
     page.legend(
         handles.values(),
         handles.keys(),

@@ -6,14 +6,15 @@ import hashlib
 import itertools
 import json
 import re
+import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from twostroke.bench.harness import temporary_cluster
 from twostroke.bench.load import report, workloads
-from twostroke.bench.load.measure import RESULT_VERSION, Result, measure
+from twostroke.bench.load.measure import RESULT_VERSION, Result, build_workload, count_requests, measure
 from twostroke.bench.load.options import BenchOptions
 from twostroke.bench.sweep import accuracy
 from twostroke.bench.sweep.file import Arm, Sweep
@@ -22,6 +23,7 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.config import FIELDS, changed_values
 from twostroke.deploy.gpus import usable_gpus
+from twostroke.deploy.role import WORKER_ROLES, workers_on_node
 from twostroke.golden import lookup
 
 
@@ -43,7 +45,7 @@ class Measurement:
     @property
     def file_name(self) -> str:
         """It changes with anything that the result depends on, so an edited arm is measured again."""
-        options = dataclasses.asdict(dataclasses.replace(self.options, skip=0)) if self.options else None
+        options = dataclasses.replace(self.options, skip=0).recorded() if self.options else self.arm.accuracy_max_tokens
         inputs = (self.settings.model, self.settings.draft, self.settings.golden_table)
         prompts = self.options.workload if self.options else self.arm.accuracy
         stamps = [_stamp(Path(path)) for path in (*inputs, prompts) if path and not workloads.is_built_in(str(path))]
@@ -62,7 +64,8 @@ def plan(sweep: Sweep) -> list[Measurement]:
     for round_number in range(1, sweep.rounds + 1):
         for arms in clusters.values():
             turn = (round_number - 1) % len(arms)
-            points = [each for arm in arms[turn:] + arms[:turn] for each in _points(arm, round_number)]
+            order = arms[turn:] + arms[:turn]
+            points = [Measurement(arm, arm.settings, options, round_number) for arm in order for options in arm.runs]
             measurements += sorted(points, key=lambda each: each.options.max_concurrency or 0 if each.options else 0)
             if round_number == sweep.rounds:
                 measurements += [_accuracy_check(arm) for arm in arms if arm.accuracy]
@@ -76,14 +79,18 @@ def run(
     if fresh:
         for each in measurements:
             (folder / each.file_name).unlink(missing_ok=True)
-    missing = [each for each in measurements if _saved(each, folder) is None]
+    saved = [(each, _saved(each, folder)) for each in measurements]
+    missing = [each for each, result in saved if result is None]
+    # Arms compare only on equal prompts, so a folder is finished the way it was begun.
+    same_prompts = all(result.get("same_prompts") for each, result in saved if result and each.options)
     print(f"{len(measurements) - len(missing)} of {len(measurements)} results are already in {folder}", flush=True)
     for _, group in itertools.groupby(missing, key=lambda each: _cluster_key(each.arm, each.settings)):
         batch = list(group)
         with _reporting_failure(batch[0].arm.name), temporary_cluster(batch[0].settings) as url:
             for each in batch:
                 with _reporting_failure(each.label):
-                    result = _measure(each, url)
+                    result = _measure(each if same_prompts else _with_own_prompts(each), url)
+                    result["same_prompts"] = same_prompts
                     files.write_text(folder / each.file_name, json.dumps(result, indent=1) + "\n")
                     print(f"{each.label}: {_headline(result)}", flush=True)
     return [(each, _saved(each, folder)) for each in measurements]
@@ -91,15 +98,33 @@ def run(
 
 def public_values(settings: Settings) -> dict[str, object]:
     """What differs from the defaults, without keys and secrets, for a result file."""
-    return {name: value for name, value in changed_values(settings).items() if FIELDS[name].repr}
+    shown = {name: value for name, value in changed_values(settings).items() if FIELDS[name].repr}
+    if settings.kv_store:  # its address may hold a password
+        shown["kv_store"] = "redis" if "://" in settings.kv_store else "folder"
+    return shown
 
 
-def _points(arm: Arm, round_number: int) -> Iterator[Measurement]:
-    """Each point has prompts that this arm has not sent before, and the same ones as in a like arm."""
-    skip = (round_number - 1) * sum(options.num_prompts for options in arm.runs)
-    for options in arm.runs:
-        yield Measurement(arm, arm.settings, dataclasses.replace(options, skip=options.skip + skip), round_number)
-        skip += options.num_prompts
+def origins(results: Iterable[Result]) -> list[str]:
+    """The versions and machines that measured these results, as far as they say."""
+    known = (result for result in results if "twostroke_version" in result)
+    return sorted({f"{result['twostroke_version']} on {result['hardware']['client']}" for result in known})
+
+
+def _with_own_prompts(measurement: Measurement) -> Measurement:
+    """As results without `same_prompts` were measured: each point after the prompts of all its arm's earlier ones."""
+    if (options := measurement.options) is None:
+        return measurement
+    runs = measurement.arm.runs
+    earlier = runs * (measurement.round - 1) + runs[: runs.index(options)]
+    skip = options.skip + sum(each.num_prompts for each in earlier)
+    return dataclasses.replace(measurement, options=dataclasses.replace(options, skip=skip))
+
+
+def _salted(options: BenchOptions, settings: Settings) -> BenchOptions:
+    """Under a salt of its own, a point finds nothing that another left in a cache, or another sweep in a store."""
+    if settings.prefix_cache_tokens == 0:
+        return options
+    return dataclasses.replace(options, extra_body={**options.extra_body, "cache_salt": secrets.token_hex(8)})
 
 
 def _accuracy_check(arm: Arm) -> Measurement:
@@ -109,7 +134,7 @@ def _accuracy_check(arm: Arm) -> Measurement:
 
 
 def _cluster_key(arm: Arm, settings: Settings) -> tuple[Settings, str]:
-    """Arms share a cluster only without a prefix cache, where the second would find the first one's prompts."""
+    """Arms share a cluster only without a prefix cache, which the second would find full."""
     return settings, "" if settings.prefix_cache_tokens == 0 else arm.name
 
 
@@ -117,19 +142,29 @@ def _measure(measurement: Measurement, url: str) -> Result:
     settings = measurement.settings
     if measurement.options is None:
         assert measurement.arm.accuracy
-        result = {"version": RESULT_VERSION, **accuracy.check(url, measurement.arm.accuracy, settings.api_key)}
+        checked = accuracy.check(url, measurement.arm.accuracy, settings.api_key, measurement.arm.accuracy_max_tokens)
+        result = {"version": RESULT_VERSION, **checked}
     else:
-        with report.progress_bar(measurement.label, measurement.options.num_prompts) as progress:
-            result = measure(url, measurement.options, api_key=settings.api_key, progress=progress)
+        options = _salted(measurement.options, settings)
+        workload = build_workload(options)
+        with report.progress_bar(measurement.label, count_requests(workload)) as progress:
+            result = measure(url, options, api_key=settings.api_key, progress=progress, workload=workload)
     described = {"arm": measurement.arm.name, "round": measurement.round, "settings": public_values(settings)}
     return result | described | {"acceptance_label": lookup.resolve(settings).label, "num_gpus": _gpus(settings)}
 
 
 def _gpus(settings: Settings) -> int:
-    ranks = (settings.prefill + settings.decode) * settings.tp
-    if settings.ray:
-        return ranks if settings.device == "cuda" else 0
-    return min(ranks, len(usable_gpus(settings)))
+    """Those that the workers use. A Slurm job's nodes are taken to be like this one."""
+    here = 0 if settings.ray else len(usable_gpus(settings))
+    ranks = sum(
+        getattr(settings, role)
+        * settings.layout(role).tp
+        * (workers_on_node(settings, role, here) if settings.slurm else 1)
+        for role in WORKER_ROLES
+    )
+    if settings.ray or settings.slurm:
+        return ranks if here or settings.device == "cuda" else 0
+    return min(ranks, here)
 
 
 def _saved(measurement: Measurement, folder: Path) -> Result | None:

@@ -38,6 +38,13 @@ def test_no_server_sees_a_prompt_twice(scale):
     assert len(set(prompts)) == len(prompts) > len(runs)
 
 
+def test_llama_server_has_no_spare_slots_in_a_row_of_several_streams():
+    chosen = ["chat1", "chat4", "chat16", "long1", "long4"]
+    assert rows.by_streams(chosen, apart=True) == {4: ["chat1", "chat4", "long1", "long4"], 16: ["chat16"]}
+    assert rows.by_streams(chosen, apart=False) == {16: chosen}
+    assert rows.by_streams([], apart=False) == {1: []}
+
+
 def test_a_stall_that_straddles_the_span_counts_and_a_pause_between_streams_does_not():
     streams = [Outcome(chunk_times=[0.0, 0.9, 1.4, 1.5]), Outcome(chunk_times=[2.8, 2.9, 3.1, 9.0])]
     figures = rows.gap_figures(streams, 1.0, 3.0)
@@ -52,7 +59,10 @@ def test_the_report_relates_speeds_to_the_machines_limits(capsys):
 
     run = {"model": "m", "cores": 2, "processor": "p", "weight_bytes": 2e8, "layer_parameters": 1e8}
     run |= {"limits": {"bytes_per_second": 4e10, "flops": 8e11}, "memory": {"pss_bytes": 2e9, "processes": 5}}
+    run["int4_bytes"] = 6e7
     run["results"] = [
+        result("twostroke-int4", "chat1", 560),
+        result("twostroke-int4-no-draft", "chat1", 400),
         result("twostroke", "chat1", 200),
         result("twostroke-no-draft", "chat1", 150),
         result("twostroke-int8", "chat1", 300, text="other"),
@@ -66,6 +76,8 @@ def test_the_report_relates_speeds_to_the_machines_limits(capsys):
     expected = [
         "2.50 times",
         "75% of the bandwidth",
+        "int4 at 60% of the bandwidth",
+        "chat1: 1.40 times",
         "50% of the FLOP/s",
         "2.00 GB",
         "1 of 2 comparisons",

@@ -1,13 +1,14 @@
+import contextlib
 import dataclasses
 import json
 import random
 
 import pytest
 
+from tests.bench.mock_server import chunk, ending, mock_server
 from tests.support.checkout import REPOSITORY
 from tests.support.clusters import run_cli
-from twostroke.bench.load import workloads
-from twostroke.bench.sweep import accuracy, pareto
+from twostroke.bench.sweep import accuracy, pareto, run
 from twostroke.bench.sweep.file import read_sweep
 from twostroke.bench.sweep.run import plan
 from twostroke.cluster.errors import UserError
@@ -47,12 +48,59 @@ def test_every_bad_arm_is_reported_before_anything_starts(tmp_path):
         assert f"arm {number}" in line and cause in line
 
 
-def test_arms_get_the_same_prompts_but_no_arm_gets_one_twice(tmp_path):
-    path = written(tmp_path, "model: m\nrounds: 2\nconcurrency: 1, 16\narms: {a: {prefill: 0}, b: }")
-    sent = {"a": [], "b": []}
-    for measurement in plan(read_sweep(path)):
-        sent[measurement.arm.name] += [each.messages[0]["content"] for each in workloads.build(measurement.options)]
-    assert sent["a"] == sent["b"] and len(set(sent["a"])) == len(sent["a"]) == 2 * (8 + 64)
+@pytest.fixture
+def swept(tmp_path, monkeypatch):
+    """Runs a sweep against a mock. Gives the results, and the requests that this run sent."""
+
+    async def script(server, body, send):
+        await send(chunk(content="a") + ending(2))
+
+    def sweep(text):
+        with mock_server(script) as server:
+            monkeypatch.setattr(run, "temporary_cluster", lambda _: contextlib.nullcontext(server.url))
+            done = run.run(plan(read_sweep(written(tmp_path, f"model: m\n{text}"))), tmp_path / "out")
+        return [result for _, result in done], server.bodies
+
+    return sweep
+
+
+def test_all_points_get_the_same_prompts_and_no_cache_gains_by_it(swept, tmp_path):
+    arms = f"{{a: {{prefix_cache_tokens: 0}}, b: , c: {{kv_store: {tmp_path}/store}}}}"
+    results, bodies = swept(f"rounds: 2\nconcurrency: 1, 2\nbench: {{warmup: 0}}\narms: {arms}")
+    points = [bodies[start : start + 8] for start in range(0, len(bodies), 8)]
+    assert len(points) == 12 and len({frozenset(body["messages"][0]["content"] for body in p) for p in points}) == 1
+    salts = [{body.get("cache_salt") for body in point} for point in points]
+    assert [salt == {None} for salt in salts] == [result["arm"] == "a" for result in results]
+    assert all(len(salt) == 1 for salt in salts) and len(set().union(*salts) - {None}) == 8
+    assert results[-1]["settings"]["kv_store"] == "folder"
+
+
+def test_a_folder_whose_points_had_their_own_prompts_is_finished_that_way(swept, tmp_path):
+    text = "rounds: 2\nconcurrency: 1, 4\narms: {a: }"
+    swept(text)
+    first, *others = sorted((tmp_path / "out").iterdir())
+    older = json.loads(first.read_text()) | {"twostroke_version": "0.0.1"}
+    del older["same_prompts"]
+    first.write_text(json.dumps(older))
+    for path in others:
+        path.unlink()
+    results, _ = swept(text)
+    assert [result["options"]["skip"] for result in results] == [0, 8, 24, 32]
+    assert [origin.split()[0] for origin in run.origins(results)] == ["0.0.1", results[1]["twostroke_version"]]
+
+
+def test_a_sweep_of_a_trace_is_scored_as_inferencex_does(swept, tmp_path, capsys):
+    turns = [{"t": n, "in": 64 * n, "out": 64, "hash_ids": list(range(n))} for n in (1, 3)]
+    (tmp_path / "traces").mkdir()
+    (tmp_path / "traces/one.json").write_text(json.dumps({"requests": turns}))
+    results, _ = swept("concurrency: 1, 2\nbench: {workload: traces, scale: 1/8, time_scale: 0}\narms: {a: }")
+    points = pareto.gather(results)
+    assert [result["completed"] for result in results] == [16, 16] and points[0].hit_rates == (0, 0.25)
+    assert points[0].throughput == 16 * (7 + 2) / results[0]["duration"]
+    assert points[0].user_speed == results[0]["p90_e2e_norm_intvty"]
+    pareto.print_points(points)
+    pareto.draw(points, "m", tmp_path / "plot.png")
+    assert "25.0%" in capsys.readouterr().out and (tmp_path / "plot.png").stat().st_size
 
 
 def test_only_an_edited_arm_is_measured_again(tmp_path):
@@ -129,6 +177,7 @@ def test_a_sweep_runs_labels_checks_accuracy_and_resumes(tmp_path, tiny_model, t
     checked, *points = map(json.loads, saved.values())
     assert (checked["acceptance"], checked["accuracy"]) == ("real", 0.5)
     assert [result["max_concurrency"] for result in points] == [1, 2] and "s3cret" not in "".join(saved.values())
+    assert checked["twostroke_version"] and checked["hardware"] == points[0]["hardware"]
     for result in points:
         assert result["acceptance"] == "synthetic" and result["total_output_tokens"] == 160
         assert result["spec_decode_acceptance_length"] == pytest.approx(3, rel=0.06)
