@@ -6,12 +6,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := bench checkpoint cli cluster decode deploy detokenizer distill engine golden prefill router text
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_JOBS = $(shell $(GPU_PYTHON) -c 'import xdist; print("-n 4")' 2>/dev/null)
 TREE := build/tree/twostroke
 TRL := build/trl/trl-1.20.0.dist-info
 ORACLES := build/oracles/.installed
+AGENTS := build/agents/.installed
 
-.PHONY: help install serve test lint format chaos noisy-neighbours fuzz-api test-long test-lm-eval test-ray test-slurm test-gpu bench-gpu compile-gpu bench-peers compare tree
+.PHONY: help install serve test lint format chaos noisy-neighbours fuzz-api test-long test-lm-eval test-ray test-slurm test-recipe test-agents wheels test-gpu bench-gpu compile-gpu bench-peers compare tree
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -34,8 +34,8 @@ lint: $(VENV)/.installed-test tree ## Run ruff, mypy and import-linter
 format: $(VENV)/.installed-test ## Format the code
 	$(BIN)/ruff format .
 
-chaos: $(VENV)/.installed-test ## Kill and freeze workers 100 times under load
-	$(BIN)/python -m tests.e2e.chaos --faults 100 $(ARGS)
+chaos: $(VENV)/.installed-test ## Kill and freeze workers and routers 300 times under load
+	$(BIN)/python -m tests.e2e.chaos --faults 300 $(ARGS)
 
 noisy-neighbours: $(VENV)/.installed-test ## Measure a plain stream beside heavy clients; ARGS names cases
 	$(BIN)/python -m tests.e2e.noisy_neighbours $(ARGS)
@@ -43,8 +43,8 @@ noisy-neighbours: $(VENV)/.installed-test ## Measure a plain stream beside heavy
 fuzz-api: $(VENV)/.installed-test ## Fuzz the HTTP API from its OpenAPI description, at length
 	$(BIN)/python -m pytest -q -s -m long tests/router/test_openapi.py $(ARGS)
 
-test-long: $(VENV)/.installed-test ## Run the long forms of the cluster's tests: memory, prefix reuse, an install from git
-	$(BIN)/python -m pytest -q -s -m long tests/e2e $(ARGS)
+test-long: $(VENV)/.installed-test ## Run the long forms of the tests: memory, prefix reuse, an install from git, emulated VNNI, more models
+	$(BIN)/python -m pytest -q -s -m long --ignore tests/gpu --ignore tests/router/test_openapi.py $(ARGS)
 
 # The harness gets an environment of its own, which sees this one's torch.
 test-lm-eval: $(VENV)/.installed-test ## Compare lm-evaluation-harness's scores with those from transformers
@@ -62,12 +62,23 @@ test-slurm: $(VENV)/.installed-test ## Run `sbatch` on hosts made of network nam
 	scripts/apt-install.sh iproute2 munge slurm-wlm
 	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/e2e/hosts/test_slurm.py $(ARGS)
 
-# These two install nothing, since a machine with GPUs may have no network. GPU_PYTHON needs the server's packages and pytest.
-test-gpu: tree ## Test the kernels and the engine on a GPU
-	TRITON_INTERPRET=0 PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m pytest -q $(GPU_JOBS) --confcutdir=tests/gpu tests/gpu $(ARGS)
+test-recipe: $(VENV)/.installed-test ## Run the DeepSeek-V4-Pro recipe in miniature through `sbatch` (root, Debian)
+	scripts/apt-install.sh iproute2 munge slurm-wlm
+	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -s -m hosts tests/e2e/hosts/test_recipe.py $(ARGS)
 
-bench-gpu: tree ## Benchmark a GPU, on random weights
-	PYTHONPATH=$$PWD/build/tree $(GPU_PYTHON) -m twostroke.bench.gpu $(ARGS)
+test-agents: $(VENV)/.installed-test $(AGENTS) ## Run Codex, Claude Code and the Agents SDK on a scripted model, with no route out (root, Debian)
+	scripts/apt-install.sh iproute2
+	tests/e2e/hosts/isolate.sh $(BIN)/python -m pytest -m hosts tests/e2e/agents $(ARGS)
+
+wheels: ## Gather the server's packages into build/wheels, for a GPU host without a network
+	$(GPU_PYTHON) scripts/gpu.py wheels $(ARGS)
+
+# These two need no network. GPU_PYTHON needs torch, Triton and transformers, and finds the rest in build/wheels.
+test-gpu: ## Test the kernels, the engine and whole clusters on a GPU
+	$(GPU_PYTHON) scripts/gpu.py test $(ARGS)
+
+bench-gpu: ## Benchmark a GPU, on random weights
+	$(GPU_PYTHON) scripts/gpu.py bench $(ARGS)
 
 compile-gpu: $(VENV)/.installed-test ## Compile every Triton kernel for every GPU, without one
 	$(BIN)/python -m pytest -q -m long tests/gpu $(ARGS)
@@ -105,4 +116,12 @@ $(TRL): | $(BIN)/python
 $(ORACLES): tests/support/oracles.txt | $(VENV)/.installed-test
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-deps --no-compile --no-build-isolation --target $(@D) --requirement $<
+	@touch $@
+
+# The SDK gets an environment of its own, with the `openai` that it asks for.
+$(AGENTS): | $(BIN)/python
+	$(BIN)/python -m venv $(@D)/venv
+	$(@D)/venv/bin/python -m pip install openai-agents
+	command -v npm || scripts/apt-install.sh npm
+	npm install --prefix $(@D) --no-audit --no-fund @openai/codex @anthropic-ai/claude-code
 	@touch $@

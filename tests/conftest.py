@@ -12,9 +12,9 @@ SHARING_CLUSTERS = [
     "bench/test_sweep.py",
     "cli/test_chat.py",
     "deploy/test_deploy_files.py",
-    *(f"e2e/test_{name}.py" for name in ("disaggregation", "kv_cache", "operation", "serve")),
+    *(f"e2e/test_{name}.py" for name in ("disaggregation", "kv_cache", "operation", "resume", "serve")),
     "released/test_http.py",
-    *(f"router/test_{name}.py" for name in ("openai", "openapi", "page", "structured")),
+    *(f"router/test_{name}.py" for name in ("openai", "openapi", "page", "responses", "structured")),
 ]
 # A worker takes one of these lines at a time, and then the other files one by one, so that both end together.
 LONGEST_FIRST = [
@@ -24,6 +24,8 @@ LONGEST_FIRST = [
     ["kernels/test_cpu_processors.py"],
     ["kernels/test_cpu_quantized.py", "engine/models/test_published_layouts.py"],
     ["engine/models/test_real_weights.py"],
+    ["engine/models/test_serving.py"],
+    ["engine/test_executor.py"],
     ["router/test_router_process.py"],
     ["engine/models/test_families.py"],
     ["gpu/test_engine.py"],

@@ -12,7 +12,7 @@ from tests.support.grammars import LAUNCHER
 from tests.support.runners import oracle_greedy, some_tokens
 from tests.support.tiny import write_head
 from tests.support.tiny_drafts import write_dspark, write_eagle3
-from tests.support.tiny_families import load_oracle
+from tests.support.tiny_families import FAMILIES, RELEASED, VARIANTS, load_oracle
 
 PROMPTS = [some_tokens(length, seed=length) for length in (1, 32, 75)]
 SMALL = {"step_tokens": 32, "max_running": 8, "kv_tokens": 4096, "local_prefill_tokens": 0}
@@ -46,12 +46,14 @@ def check_greedy_tokens(cluster, oracle):
 @pytest.mark.parametrize(
     ("name", "kind", "settings"),
     [
-        ("llama", "dspark", {}),
+        ("llama", "dspark", {"overlap": "on"}),
         ("mistral", "lookup", {"draft_length": 3}),
-        ("qwen2", "lookup", {"draft_length": 3}),
+        pytest.param("qwen2", "lookup", {"draft_length": 3}, marks=pytest.mark.long),
         ("qwen3", "eagle3", {"draft_length": 3}),
-        ("qwen3_moe", "dspark", {"draft_length": 4, "overlap": "on"}),
-        ("glm4_moe", "mtp", {"draft_length": 2}),
+        pytest.param("qwen3_moe", "dspark", {"draft_length": 4, "overlap": "on"}, marks=pytest.mark.long),
+        ("qwen3_5_moe_text", "mtp", {"draft_length": 3, "overlap": "on"}),
+        ("deepseek_v4 dspark", "own dspark", {}),
+        pytest.param("glm4_moe", "mtp", {"draft_length": 2}, marks=pytest.mark.long),
         ("deepseek_v3", "mtp", {"draft_length": 2}),
     ],
 )
@@ -65,10 +67,32 @@ def test_greedy_tokens_match_transformers(family, tmp_path, name, kind, settings
     with start_cluster(folder, draft=draft, **SMALL, **settings) as cluster:
         check_greedy_tokens(cluster, oracle)
         described = cluster.get("/cluster")["draft"]
-        assert described["kind"] == kind
+        assert described["kind"] == kind.split()[-1]
         if kind != "lookup":
             assert (described["stored_precision"], described["running_precision"]) == ("float32", "float32")
             wait_for(lambda: cluster.metric("vllm:spec_decode_num_draft_tokens_total"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name in (*FAMILIES, *VARIANTS) if name not in RELEASED])
+def test_text_and_logprobs_outlive_a_decode_worker(family, name):
+    def stream(cluster, victims=()):
+        options = {"return_token_ids": True, "ignore_eos": True}
+        sampling = {"max_tokens": 400, "temperature": 0.8, "seed": 5, "logprobs": 1, "extra_body": options}
+        found = []
+        for chunk in cluster.client().completions.create(
+            model=cluster.model_name, prompt=PROMPTS[2], stream=True, **sampling
+        ):
+            if chunk.choices[0].token_ids:
+                found += zip(chunk.choices[0].token_ids, chunk.choices[0].logprobs.token_logprobs, strict=True)
+            while victims and len(found) > 20:
+                os.kill(victims.pop()["pid"], signal.SIGKILL)
+        return found
+
+    with start_cluster(family(name)[0], draft_length=3, **SMALL) as cluster:
+        disturbed = stream(cluster, cluster.workers("decode"))
+        assert cluster.metric("twostroke_readmissions_total"), "the answer ended before the kill"
+        assert len(disturbed) == 400 and disturbed == stream(cluster)
 
 
 def ranks_of(worker):

@@ -6,11 +6,12 @@ import re
 import signal
 import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 
+from tests.e2e.rolling import assert_restart_goes_unnoticed
 from tests.support.clusters import is_running, run_cli, start_cluster, wait_for
 
 LIGHT = {"prefill": 0, "kernels": "reference", "draft": "none", "kv_tokens": 4096}
@@ -55,6 +56,10 @@ def test_a_taken_port_is_one_line(tiny_model):
         assert_one_line(run_cli("serve", tiny_model, "--port", port), f"port {port} on 127.0.0.1 is already in use")
 
 
+def test_a_taken_router_address_is_one_line(tiny_model, cluster):
+    assert_one_line(run_cli("serve", tiny_model, "--port", 0, "--router", cluster.router), "Address already in use")
+
+
 def test_a_role_that_refuses_its_settings_ends_the_launch(tiny_model):
     result = run_cli("serve", tiny_model, "--port", 0, "--prefill", 0, "--chat-template", "/no/such.jinja")
     assert_one_line(result, "router cannot start")
@@ -74,6 +79,16 @@ def test_the_printed_curl_line_works(cluster):
     reply = subprocess.run(line, shell=True, capture_output=True, env=os.environ | {"no_proxy": "*"}, check=True)
     assert json.loads(reply.stdout)["choices"][0]["message"]["role"] == "assistant"
     assert "SYNTHETIC" not in cluster.log()
+
+
+def test_a_start_tells_the_phases_and_then_what_is_served(cluster):
+    before, banner = cluster.log().split("\nServing ")
+    assert re.search(r"launcher INFO .*decode-0.*: (starting|loading|compiling|warming up).* \(\d+ s\)", before)
+    facts, (worker,) = dict(re.findall(r"(?m)^  (\S+(?: cache)?) +(.*)", banner)), cluster.workers("decode")
+    assert facts["Precision"] == "float32 weights" and facts["Draft"].startswith("mtp in bfloat16, length 3, from ")
+    assert facts["Context"] == f"{cluster.get('/v1/models')['data'][0]['max_model_len']:,} tokens"
+    assert worker["kv_pages_total"] and facts["KV cache"].startswith(f"{16 * worker['kv_pages_total']:,} tokens in ")
+    assert re.fullmatch(r"[\d.]+ [MG]B of this host's [\d.]+ [GT]B", facts["Memory"])
 
 
 def test_only_workers_load_torch_and_every_socket_is_local(cluster):
@@ -134,21 +149,10 @@ class TestSupervision:
         assert not is_running(frozen) and f"{name} (pid {frozen.pid}) has been frozen" in supervised.log()
         assert supervised.complete() == supervised.usual_text
 
-    def test_a_rolling_restart_drops_nothing(self, supervised):
-        router = supervised.pid_of("router")
-        old = [psutil.Process(supervised.pid_of(name)) for name in ("detokenizer", "decode-0")]
-
-        def ask_until_replaced():
-            texts = set()
-            while any(map(is_running, old)):
-                texts.add(supervised.complete())
-            return texts
-
-        with ThreadPoolExecutor(2) as pool:
-            clients = [pool.submit(ask_until_replaced) for _ in range(2)]
-            supervised.process.send_signal(signal.SIGUSR2)
-            assert [client.result(300) for client in clients] == [{supervised.usual_text}] * 2
-        assert supervised.complete() == supervised.usual_text and supervised.pid_of("router") == router
+    def test_a_rolling_restart_goes_unnoticed(self, supervised):
+        restart = partial(supervised.process.send_signal, signal.SIGUSR2)
+        assert_restart_goes_unnoticed([supervised], restart, supervised.log, tokens=16, clients=2)
+        assert supervised.complete() == supervised.usual_text
 
     def test_ctrl_c_drains_and_leaves_nothing(self, supervised):
         children = supervised.children()

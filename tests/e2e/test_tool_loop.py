@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.support.clusters import start_cluster
@@ -14,9 +15,8 @@ WEATHER = {"name": "get_weather", "description": "Get the current weather in a c
 
 @pytest.fixture(scope="module")
 def server():
-    with start_cluster(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct", prefill=0, quantize="int8", max_model_len=2048
-    ) as running:
+    settings = {"prefill": 0, "quantize": "int4", "draft": "none", "max_model_len": 2048}
+    with start_cluster("HuggingFaceTB/SmolLM2-1.7B-Instruct", **settings) as running:
         yield running
 
 
@@ -37,6 +37,40 @@ def run_loop(server, question, functions, result):
     return calls, None
 
 
+def run_responses_loop(server, question, functions, result):
+    """The server keeps the history."""
+    fields = {"input": question, "tools": [{"type": "function"} | function for function in functions]}
+    calls = []
+    with server.client() as client:
+        for _ in range(3):
+            with client.responses.stream(
+                model=server.model_name, temperature=0, max_output_tokens=60, **fields
+            ) as stream:
+                response = stream.get_final_response()
+            if not (made := [item for item in response.output if item.type == "function_call"]):
+                return calls, response.output_text
+            calls += [(call.name, json.loads(call.arguments)) for call in made]
+            results = [{"type": "function_call_output", "call_id": call.call_id, "output": result} for call in made]
+            fields |= {"previous_response_id": response.id, "input": results}
+    return calls, None
+
+
+def run_messages_loop(server, question, functions, result):
+    messages, calls = [{"role": "user", "content": question}], []
+    tools = [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions]
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, timeout=170) as client:
+        for _ in range(3):
+            blocks = client.messages.create(
+                model=server.model_name, messages=messages, tools=tools, max_tokens=60, extra_body={"temperature": 0}
+            ).content
+            if not (made := [block for block in blocks if block.type == "tool_use"]):
+                return calls, "".join(block.text for block in blocks)
+            calls += [(call.name, call.input) for call in made]
+            results = [{"type": "tool_result", "tool_use_id": call.id, "content": result} for call in made]
+            messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+    return calls, None
+
+
 @pytest.mark.parametrize(
     ("question", "city", "result"),
     [
@@ -44,10 +78,13 @@ def run_loop(server, question, functions, result):
         ("How warm is it in Tokyo right now?", "Tokyo", "17 degrees and sunny"),
     ],
 )
-def test_a_weather_loop_ends_in_an_answer(server, question, city, result):
+def test_a_weather_loop_ends_in_the_same_answer_on_all_three_apis(server, question, city, result):
     calls, answer = run_loop(server, question, [WEATHER], result)
     assert calls == [("get_weather", {"city": city})]
     assert "17" in answer and "tool_" not in answer
+    assert run_responses_loop(server, question, [WEATHER], result) == (calls, answer)
+    assert run_messages_loop(server, question, [WEATHER], result) == (calls, answer)
+    print(f"all three answer {answer!r}")
 
 
 def test_a_question_that_needs_no_tool_gets_a_plain_answer(server):

@@ -60,6 +60,7 @@ class Answer:
     content: defaultdict = field(default_factory=lambda: defaultdict(list))  # characters or numbers, by their place
     error: object = None
     longest_pause: float = 0.0
+    port: int | None = None  # of the client's end
 
     def take(self, value, place=()):
         if isinstance(value, dict):
@@ -74,21 +75,25 @@ class Answer:
 
 def read_stream(cluster, path, body):
     url, answer, last = urlsplit(cluster.url), Answer(), None
+    is_whole = False
     body = json.dumps(body | {"model": cluster.model_name, "stream": True})
     try:
         with closing(http.client.HTTPConnection(url.hostname, url.port, timeout=170)) as connection:
+            connection.connect()
+            answer.port = connection.sock.getsockname()[1]
             connection.request("POST", path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             if response.status != 200:
                 answer.error = (response.status, response.read())
             for line in response:
-                if line.startswith(b"data: {"):
+                is_whole |= line.startswith((b"data: [DONE]", b'data: {"type":"message_stop"'))
+                if line.startswith(b"data: {") and line.endswith(b"\n"):
                     now, event = time.monotonic(), json.loads(line[6:])
                     answer.longest_pause, last = max(answer.longest_pause, now - (last or now)), now
                     answer.error = answer.error or event.get("error")
                     answer.take(event)
     except (OSError, http.client.HTTPException) as error:
         answer.error = error
-    if not any(place[-1] in ("finish_reason", "stop_reason") for place in answer.content):
+    if not is_whole:
         answer.error = answer.error or "the stream was cut short"
     return answer

@@ -81,7 +81,8 @@ def typer_flags(command):
     context = typer.Context(command)
     for parameter in command.params:
         is_option = parameter.param_type_name == "option"
-        listed = re.search(r"\w+(\|\w+)+", parameter.get_help_record(context)[0]) if is_option else None
+        shown = is_option and not parameter.hidden
+        listed = re.search(r"\w+(\|\w+)+", parameter.get_help_record(context)[0]) if shown else None
         facts = flag_facts(
             not (is_option and parameter.is_flag), parameter.default, listed[0].split("|") if listed else ()
         )

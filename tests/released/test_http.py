@@ -150,7 +150,7 @@ def test_the_specification_has_every_route_and_request_field(cluster):
     specification, sections = cluster.get("/openapi.json"), {"routes": {}}
     for path, operations in specification["paths"].items():
         sections["routes"][path.partition("{")[0]] = operations.keys()
-        if "post" in operations:
+        if "requestBody" in operations.get("post", ()):
             schema = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
             sections[path] = fields_of(schema, specification)
     assert_still_offered("specification", sections)

@@ -113,6 +113,7 @@ class RunningCluster(Server):
 
     def __init__(self, model, folder, env=None, command=TWOSTROKE, **settings):
         self.model, self.folder, self.env, self.command = str(model), Path(folder), os.environ | (env or {}), command
+        self.env.setdefault("TWOSTROKE_RESPONSE_STORE", str(self.folder / "responses.sqlite"))  # not the user's own
         self.settings = settings
         api_key = settings.get("api_key") or self.env.get("TWOSTROKE_API_KEY")
         super().__init__(None, settings.get("served_model_name") or model, api_key)

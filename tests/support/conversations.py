@@ -144,7 +144,9 @@ def their_prompt(tokenizer, template, body, arguments=json.loads):
 
 
 def is_whole(prompt, body):
-    """It holds every text, and no list of parts or object of arguments is printed as Python would."""
+    """It holds every text, a call's before its result, and prints no parts or arguments as Python would."""
+    if re.search(r"(?s)RESULT1.*SAY1|RESULT4.*SAY2", prompt or ""):
+        return False
     dumped = re.search(r"""['"]type['"]: ['"]text['"]|ANSWER1'}]|'city': 'CITY""", prompt or "")
     return prompt is not None and words(body) <= words(prompt) and not dumped
 

@@ -65,6 +65,9 @@ class Port:
     def to_detokenizer(self, address, output):
         self.messages.append(output)
 
+    def flush(self):
+        pass
+
     def save(self, peer, chunk, payload):
         self.saved.append((peer, chunk, payload))
 

@@ -6,6 +6,7 @@ rejected draft shows at once, and so does a token that is applied twice to a rec
 """
 
 import zlib
+from dataclasses import replace
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -58,12 +59,16 @@ class FakeRunner:
     kernels = SimpleNamespace(device=torch.device("cpu"), synchronous=True, bucket=lambda count: count)
     draft_block = 1
 
-    def __init__(self, slots=8, rows=48, tokens=200, drafts=4, pages=24, model="dense", alphabet=range(VOCABULARY)):
+    def __init__(
+        self, slots=8, rows=48, tokens=200, drafts=4, pages=24, model="dense", alphabet=range(VOCABULARY), replicas=1
+    ):
         self.limits = Limits(slots, rows, tokens, drafts, pages)
         self.layout = plan_layout({s: 8 * entries_a_page(s) for s in MODELS[model]}, pages, slots, rows, drafts + 1)
-        self.groups = self.layout.groups
+        self.layout, self.groups = replace(self.layout, replicas=replicas), self.layout.groups
         self.alphabet, self.vocab_size = alphabet, alphabet.stop
-        self.kv = [[[0] * entries_a_page(group.spec) for _ in range(group.pages + 1)] for group in self.groups]
+        self.kv = [
+            [[0] * entries_a_page(group.spec) for _ in range(replicas * group.pages + 1)] for group in self.groups
+        ]
         self.states = [{g: -1 for g, group in enumerate(self.groups) if group.is_state} for _ in range(slots)]
         self.slots = {}
         self.plans = []
@@ -79,7 +84,8 @@ class FakeRunner:
 
     def map_pages(self, slot, group, first, pages):
         table = self.slots[slot].tables[group]
-        assert first == len(table) and all(0 <= page <= self.groups[group].pages for page in pages)
+        holders = {(page - 1) // self.groups[group].pages for page in pages if page}
+        assert first == len(table) and holders <= {slot % self.layout.replicas}
         table += pages
 
     def restore_state(self, slot, group, page):
@@ -92,6 +98,9 @@ class FakeRunner:
 
     def read_tokens(self, slot, position, count):
         return self.slots[slot].tokens[position : position + count]
+
+    def catch_up(self, slot):
+        assert slot in self.slots
 
     def pack(self, pages, slot):
         values = [value for group, own in pages for page in own for value in self.kv[group][page]]
@@ -121,7 +130,9 @@ class FakeRunner:
         return [0.7] * len(slots)
 
     def step(self, plan):
-        assert sum(entry.known + entry.drafts for entry in plan.entries) <= self.limits.rows
+        for replica in range(self.layout.replicas):
+            own = (entry for entry in plan.entries if entry.slot % self.layout.replicas == replica)
+            assert sum(entry.known + entry.drafts for entry in own) <= self.limits.rows
         assert len({entry.slot for entry in plan.entries}) == len(plan.entries)
         self.plans.append(plan)
         for depth in range(plan.depth):

@@ -1,8 +1,10 @@
 """Feeds a model's reply to the parser, whole and in pieces, and to the grammar of a scripted request."""
 
 import llguidance
+import pytest
 
-from twostroke.router.api.chat.reply_parser import ReasoningTags, ReplyForm, ReplyParser
+from twostroke.router.api.chat.reasoning import ANALYSIS, ReasoningTags
+from twostroke.router.api.chat.reply_parser import ReplyForm, ReplyParser
 from twostroke.router.api.chat.tool_formats import TOOL_FORMATS
 
 FORMATS = {tool_format.name: tool_format for tool_format in TOOL_FORMATS}
@@ -10,6 +12,29 @@ THINK = ReasoningTags("<think>", "</think>")
 SCHEMAS = {"count": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}, "ping": {}}
 BEGIN, END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEP, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+NS = "]<]minimax[>["
+SPECIAL_MARKS = [
+    *("｜DSML｜", NS, "<minimax:tool_call>", "</minimax:tool_call>", "<mm:think>", "</mm:think>"),
+    *(f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<turn|>", "<|tool_response>"),
+    *FORMATS["kimi_k2"].marks(),
+]
+# For tests that start a router for each format. test_model_formats.py covers these more cheaply.
+_LONG = ("deepseek_v32", "deepseek_v4", "gemma4", "kimi_k2", "minimax_m2", "minimax_m3", "openai")
+ROUTED_FORMATS = [pytest.param(name, marks=[pytest.mark.long] * (name in _LONG)) for name in FORMATS]
+
+
+def reasoning_of(name):
+    return ANALYSIS if name == "openai" else THINK
+
+
+def thought(name):
+    """Reasoning that the reply goes on behind."""
+    return "Hm.".join(reasoning_of(name).marks) + ("<|start|>assistant" if name == "openai" else "\n")
+
+
+def said(name, text):
+    return "<|channel|>final<|message|>" * (name == "openai") + text
 
 
 def form_of(name, schemas=SCHEMAS, **more):

@@ -95,7 +95,7 @@ def _members(hint):
 
 
 def _is_text(hint):
-    return hint is str or (is_typeddict(hint) and _tag(hint) == ("type", "text"))
+    return hint is str or (is_typeddict(hint) and _tag(hint) in (("type", "text"), ("type", "input_text")))
 
 
 def _leaves(hint):
@@ -114,7 +114,6 @@ def _fields(hint):
 
 def _tag(hint):
     fields = _fields(hint)
-    for name in ("role", "type"):
-        if name in fields and get_origin(kind := _members(fields[name][0])[0]) is Literal:
-            return name, get_args(kind)[0]
-    return None
+    kinds = {name: _members(fields[name][0])[0] for name in ("type", "role") if name in fields}
+    tags = [(name, get_args(kind)[0]) for name, kind in kinds.items() if get_origin(kind) is Literal]
+    return next((tag for tag in tags if tag != ("type", "message")), None)

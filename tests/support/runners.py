@@ -5,8 +5,7 @@ import torch
 from tests.kernels.plain_recall import widened
 from twostroke.cluster.sampling import SamplingParams
 from twostroke.cluster.settings import Settings
-from twostroke.engine.executor.tensor_parallel import TensorParallelExecutor
-from twostroke.engine.loader.runner_loader import load_runner
+from twostroke.engine.executor.start import load_executor
 from twostroke.engine.runner.plan import Plan, PlanEntry
 
 PAGES_A_SLOT = 8
@@ -15,7 +14,7 @@ PAGES_A_SLOT = 8
 def open_runner(model, draft="none", **settings):
     usual = {"kv_tokens": 512, "max_running": 4, "max_model_len": 128, "step_tokens": 128, "device": "cpu"}
     settings = Settings(model=str(model), draft=str(draft), **usual | settings)
-    return load_runner(settings) if settings.tp == 1 else TensorParallelExecutor.start(settings)
+    return load_executor(settings)
 
 
 def some_tokens(count, seed=0):
@@ -29,8 +28,10 @@ def pages_of(slot):
 
 def admit(runner, slot, tokens, length=0, write_from=0, pages=None, **sampling):
     runner.open(slot, tokens, SamplingParams(**sampling), length, write_from)
-    for group in range(len(runner.layout.groups)):
-        runner.map_pages(slot, group, 0, pages or pages_of(slot))
+    for number, group in enumerate(runner.layout.groups):
+        spans = group.page_tokens // 16  # a slot needs fewer of such pages
+        own = [page * (page <= group.pages) for page in pages or [each // spans for each in pages_of(slot)[::spans]]]
+        runner.map_pages(slot, number, 0, own)
 
 
 def in_every_group(runner, pages):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import tempfile
 import threading
 
 import anthropic
@@ -10,10 +11,11 @@ import openai
 import uvicorn
 
 from tests.support.clusters import wait_for
-from twostroke.cluster.messages import Output
+from twostroke.cluster.messages import Fingerprint, Output
 from twostroke.cluster.sampling import TokenLogprobs
 from twostroke.cluster.settings import Settings
 from twostroke.router.api.connection import HttpConnection
+from twostroke.router.api.openai.responses.stored import StoredResponses
 from twostroke.router.api.served_model import ServedModel
 from twostroke.router.app import create_app
 from twostroke.router.core.dispatcher import Stream
@@ -24,27 +26,39 @@ KEEP_ALIVE = object()
 
 
 class ScriptedCluster:
-    """Answers every request with `script`: each item is one step's text, a keep-alive or an error. EOS follows."""
+    """Answers every request with `script`: each item is one step's text, a keep-alive, an error, or a
+    `threading.Event` to wait for. EOS follows. While `turns` has scripts, each request takes the first of those.
+    """
 
     healthy = True
     max_length = None
+    fingerprint = Fingerprint({"weights": "scripted"})
 
     def __init__(self, model):
         self.model = model
         self.script = ["Hello"]
+        self.turns = []
+        self.history = []  # the first sequence of every request so far
         self.requests = []
         self.overview = {}
         self.url = None
         self._tasks = set()
+
+    async def survey(self):
+        pass
 
     def cluster(self):
         return self.overview
 
     def submit(self, requests):
         self.requests = list(requests)
-        stream = Stream([request.id for request in requests], lambda own: own.unfinished.clear(), lambda _: None)
+        self.history.append(requests[0])
+        script = self.turns.pop(0) if self.turns else self.script
+        self.stream = stream = Stream(
+            [request.id for request in requests], lambda own: own.unfinished.clear(), lambda _: None
+        )
         for request in requests:
-            self._tasks.add(asyncio.create_task(self._play(request, stream, list(self.script))))
+            self._tasks.add(asyncio.create_task(self._play(request, stream, list(script))))
         return stream
 
     async def _play(self, request, stream, script):
@@ -53,10 +67,16 @@ class ScriptedCluster:
         detokenizer = Detokenizer(
             self.model.vocabulary, prompt, options.stop, params.stop_token_ids, skip_special=options.skip_special_tokens
         )
-        position = 0
+        position = len(request.output)  # of a response that is taken over, the script has the rest
+        detokenizer.feed(request.output)
         for step in [*script, [self.model.eos_token_ids[0]]]:
             await asyncio.sleep(0.001)
+            if isinstance(step, threading.Event):
+                await asyncio.to_thread(step.wait, 120)
+                continue
             if step is KEEP_ALIVE:
+                while stream.unfinished and stream._waiter is None:
+                    await asyncio.sleep(0.001)
                 stream.wake()
                 continue
             if isinstance(step, DispatchError):
@@ -87,16 +107,25 @@ class ScriptedCluster:
 
 @contextlib.contextmanager
 def scripted_router(folder, **settings):
-    model = ServedModel(Settings(model=str(folder), served_model_name="scripted", **settings))
+    """It has a response store of its own, unless the settings name one."""
+    scratch = tempfile.TemporaryDirectory()
+    usual = {"served_model_name": "scripted", "response_store": f"{scratch.name}/responses.sqlite"}
+    model = ServedModel(Settings(model=str(folder), **usual | settings))
     cluster = ScriptedCluster(model)
-    config = uvicorn.Config(
-        create_app(model, cluster), log_config=None, lifespan="off", loop="asyncio", http=HttpConnection, ws="none"
-    )
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    cluster.stored = stored = StoredResponses(model, cluster)
+    app = create_app(model, cluster, stored)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", http=HttpConnection, ws="none"))
+
+    async def serve(listener):
+        cluster.loop = asyncio.get_running_loop()
+        stored.start()
+        await server.serve([listener])
+        await stored.stop()
+
+    with scratch, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each body waits 40 ms behind its headers
         cluster.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],))
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),))
         thread.start()
         # Strict validation makes each client check every response against its own types.
         options = {"api_key": settings.get("api_key", "none"), "max_retries": 0, "_strict_response_validation": True}

@@ -14,7 +14,7 @@ from tests.support.clusters import is_running, wait_for
 HOME = "/run/home"  # each host has a /run of its own
 SITE_ADDRESS = "10.77.0.254"
 IPV6_SUBNET = "fd77::/64"
-HOST_NAMES = ["host1", "host2", "host3"]
+HOST_NAMES = ["host1", "host2", "host3", "host4"]
 ENVIRONMENT = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": HOME,
@@ -33,7 +33,9 @@ def run(*command, check=True, timeout=300, **options):
 
 def prepare_site():
     """Refuses to go on anywhere but inside isolate.sh."""
-    assert os.environ.get("TWOSTROKE_ISOLATED"), "run these tests through `make test-ray` or `make test-slurm`"
+    assert os.environ.get("TWOSTROKE_ISOLATED"), (
+        "run these tests through `make test-ray`, `test-slurm` or `test-recipe`"
+    )
     assert not run("ip", "route", "show", "default").stdout and not run("ip", "-6", "route", "show", "default").stdout
 
     names = "".join(f"10.77.0.{number} {name}\n" for number, name in enumerate(HOST_NAMES, start=1))
@@ -96,6 +98,10 @@ class Host:
                 if process.cmdline()[-2:] == ["twostroke.deploy.supervisor.child", name]:
                     return process
         return None
+
+    def ranks(self):
+        """Those that run here, but for workers' first ones."""
+        return sorted(int(found[1]) for line in self.command_lines() if (found := re.search(r"rank_main (\d+)", line)))
 
     def listening_ports(self):
         """TCP ports, by the pid that this host knows each listener by."""

@@ -1,6 +1,7 @@
 """The shipped cluster.yaml with the real `ray up`, over ssh, on two hosts; and a launch under Ray's autoscalers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import pytest
 
 from tests.e2e.hosts.site import ENVIRONMENT, HOME, HOST_NAMES, Host, run
 from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat, server_in
+from tests.e2e.rolling import assert_restart_goes_unnoticed
 from tests.support.checkout import copy_checkout, make_environment
-from tests.support.clusters import TWOSTROKE, wait_for
+from tests.support.clusters import TWOSTROKE, Server, wait_for
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
 
@@ -93,6 +95,56 @@ def leftovers(hosts):
     return [line for host in hosts for line in host.command_lines() if not line.startswith(("sshd", "ssh", "sleep"))]
 
 
+def test_a_worker_across_two_nodes_routers_on_both_and_a_rolling_restart(site, tiny_model):
+    """On a cluster that `ray start` made. A third node joins, and takes over the rank of one that is lost."""
+    head, second, third = hosts = [Host(name) for name in HOST_NAMES[:3]]
+    env = ENVIRONMENT | RAY_SETTINGS | {"XDG_CACHE_HOME": str(Path.home() / ".cache"), "RAY_AUTH_MODE": "disabled"}
+    env |= {"RAY_OVERRIDE_RESOURCES": '{"CPU":1}', "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    output = head.home / "serve.log"
+
+    def start_ray(host, *flags):
+        (host.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # see start_sshd
+        own = [f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", *own, *flags]
+        host.run("bash", "-c", '"$@" &>~/ray.log || cat ~/ray.log', "-", *start, env=env)
+
+    try:
+        start_ray(head, "--head", "--include-dashboard=false")
+        start_ray(second, f"--address={head.address}:6379")
+        flags = ["--ray", "auto", "--host", head.address, "--routers", 2, "--worker-wait", 200, *FLAGS]
+        flags += ["--prefill", 0, "--tp", 2, "--ranks-per-host", 1, "--threads", 1]
+        serve = '("$@" & echo $! >~/pid; wait; echo ended) &>~/serve.log &'
+        head.run("bash", "-c", serve, "-", *TWOSTROKE, "serve", tiny_model, *flags, env=env)
+        log = lambda: output.read_text() if output.exists() else ""  # noqa: E731
+        wait_for(lambda: server_in(log()) or "\nended" in log(), log, 400, 0.5)
+        server = server_in(log())
+        assert server, log()
+        servers = [Server(router["url"], "tiny") for router in server.get("/cluster")["routers"]]
+        assert sorted(each.url for each in servers) == [f"http://{host.address}:8000" for host in (head, second)]
+        first, other = (head, second) if head.process("decode-0") else (second, head)
+        assert other.ranks() == [1] and not first.ranks()
+        expected = read_chat(open_chat(server, "Rivers", 300))
+
+        def signal(name):
+            head.run("bash", "-c", f"kill -{name} $(<~/pid)")
+
+        assert_restart_goes_unnoticed(servers, lambda: signal("USR2"), log, tokens=20, clients=2)
+
+        start_ray(third, f"--address={head.address}:6379")
+        stream = open_chat(server, "Rivers", 300)
+        second.power_off()
+        assert read_chat(stream) == expected
+        assert sorted([head.ranks(), third.ranks()]) == [[], [1]]
+        wait_for(lambda: third.process("router-1"), log)
+        signal("TERM")
+        wait_for(lambda: "\nended" in log(), log)
+        wait_for(lambda: not any(host.ranks() for host in hosts))
+        assert "Traceback" not in log()
+    finally:
+        for host in hosts:
+            host.power_off()
+
+
 def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     """One story, since `ray up` is slow, and a host is gone at its end."""
     head, other = hosts = boot(2)
@@ -144,6 +196,11 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     assert {topic: read_chat(stream) for topic, stream in streams.items()} == expected
     wait_for(lambda: head.process(name) and len(ready("decode")) == 2, log, timeout=300, interval=0.5)
 
+    # The head has CPUs to spare, so each worker's successor gets an actor of its own.
+    launcher = (head.home / ".twostroke/serve.pid").read_text()
+    assert_restart_goes_unnoticed([server], lambda: on_head(f"kill -USR2 {launcher}"), log, clients=2)
+    assert "starting the successor of decode-1" in log() and "where it is" not in log()
+
     laptop.ray("down", "--yes")
     wait_for(lambda: not leftovers(hosts), lambda: f"{leftovers(hosts)}\n{log()}", interval=0.5)
 
@@ -187,6 +244,7 @@ def test_a_launch_has_the_autoscaler_start_the_nodes_that_it_lacks(lone_host, ti
     (host.home / "cloud.yaml").write_text(json.dumps(CLOUD))
     env = ENVIRONMENT | RAY_SETTINGS | {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
     env |= {"RAY_FAKE_CLUSTER": "1", "RAY_AUTH_MODE": "disabled", "RAY_OVERRIDE_RESOURCES": "{}"}
+    env |= {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     if second_autoscaler:
         env |= {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": CLOUD_HEAD}
     head = ["--head", "--num-cpus=0", "--object-store-memory=100000000", "--include-dashboard=false"]

@@ -3,61 +3,19 @@
 import json
 import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.deploy.examples import sbatch_examples
 from tests.e2e.hosts.site import IPV6_SUBNET, run
-from tests.e2e.hosts.slurm import start_slurm
-from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat, server_in
-from tests.support.checkout import REPOSITORY
-from tests.support.clusters import wait_for
+from tests.e2e.hosts.slurm import Job, Slurm
+from tests.e2e.hosts.streams import FLAGS, assert_kv_crossed, catch_mid_stream, open_chat, read_chat
+from tests.e2e.rolling import assert_restart_goes_unnoticed
+from tests.support.clusters import Server, is_running, wait_for
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
 
 SECRET = "a-secret-for-this-test-only"
-
-
-class Job:
-    def __init__(self, slurm, script, *arguments, sbatch=(), env=None):
-        self.folder, self.env = slurm.folder, slurm.env
-        command = ["sbatch", "--parsable", *sbatch, REPOSITORY / "deploy/slurm" / script, *arguments]
-        self.id = run(*command, env=self.env | (env or {}), cwd=self.folder).stdout.strip()
-        self.logs = self.folder / f"twostroke-{self.id}-logs"
-
-    def output(self):
-        return "".join(path.read_text() for path in self.folder.glob(f"twostroke-*{self.id}.out"))
-
-    def all_logs(self):
-        return self.output() + "".join(path.read_text() for path in self.logs.glob("*.log"))
-
-    def field(self, name):
-        return re.search(rf"\b{name}=(\S+)", run("scontrol", "show", "job", self.id, env=self.env).stdout)[1]
-
-    def has_ended(self):
-        return self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING")
-
-    def wait_until_ended(self):
-        wait_for(self.has_ended, self.all_logs, timeout=400, interval=0.5)
-        return self.field("ExitCode")
-
-    def wait_until_serving(self):
-        wait_for(lambda: server_in(self.output()) or self.has_ended(), self.all_logs, timeout=400, interval=0.5)
-        assert server_in(self.output()), self.all_logs()
-        return server_in(self.output())
-
-
-class Slurm:
-    def __init__(self, folder, hosts):
-        self.folder, self.hosts = folder, hosts
-        self.env = start_slurm(folder, hosts)
-        # As in a shell where the environment is active, with the user's usual caches.
-        self.env |= {"PATH": f"{Path(sys.executable).parent}:{self.env['PATH']}", "HOME": os.environ["HOME"]}
-
-    def leftovers(self):
-        return [line for host in self.hosts for line in host.command_lines() if re.search("twostroke|srun", line)]
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +64,50 @@ def test_a_sweep_runs_as_a_job(slurm, tiny_model):
     assert job.wait_until_ended() == "0:0", job.all_logs()
     results = [json.loads(path.read_text()) for path in (slurm.folder / "swept").rglob("*.json")]
     assert [result["completed"] for result in results if "completed" in result] == [2]
+    wait_for(lambda: not slurm.leftovers(), slurm.leftovers)
+
+
+def test_routers_on_several_nodes_and_a_rolling_restart(slurm, tiny_model):
+    """The job has a node to spare, so each worker's successor starts on another node than its predecessor's."""
+    first, second, third = slurm.hosts
+    job = Job(slurm, "serve.sbatch", tiny_model, "--routers", 2, *FLAGS, sbatch=["--nodes=3"])
+    server = job.wait_until_serving()
+    servers = [Server(router["url"], "tiny") for router in server.get("/cluster")["routers"]]
+    assert sorted(each.url.rpartition(":")[0] for each in servers) == [
+        f"http://{host.address}" for host in (first, second)
+    ]
+    assert second.process("detokenizer-1") and "share stored responses only through a Redis server" in job.output()
+
+    assert_restart_goes_unnoticed(servers, lambda: job.signal("USR2"), job.output)
+    assert third.process("prefill-0-0") and first.process("decode-0-0") and not second.process("decode-0-0")
+
+    # scancel drains the routers of other nodes too.
+    stream = open_chat(next(each for each in servers if each.url != server.url), "Rivers")
+    run("scancel", job.id, env=slurm.env)
+    assert read_chat(stream)
+    job.wait_until_ended()
+    wait_for(lambda: not slurm.leftovers(), slurm.leftovers)
+
+
+def test_a_worker_across_two_nodes_is_restarted_and_replaced_as_one(slurm, tiny_model):
+    first, second, third = slurm.hosts
+    flags = ["--prefill", 0, "--tp", 2, "--ranks-per-host", 1, "--threads", 1, *FLAGS]
+    refused = Job(slurm, "serve.sbatch", tiny_model, *flags, sbatch=["--nodes=1"])
+    assert refused.wait_until_ended() == "2:0" and "need 2 nodes, at 2 for a decode worker" in refused.output()
+
+    job = Job(slurm, "serve.sbatch", tiny_model, *flags, sbatch=["--nodes=3"])
+    server = job.wait_until_serving()
+    assert first.process("decode-0-0") and second.ranks() == [1] and not first.ranks()
+    expected = read_chat(open_chat(server, "Rivers", 300))
+    assert_restart_goes_unnoticed([server], lambda: job.signal("USR2"), job.output, tokens=20, clients=2)
+
+    # The other node's task ends in the middle of a stream, and the spare node takes over its rank.
+    stream, worker = open_chat(server, "Rivers", 300), first.process("decode-0-0")
+    second.process("decode-0-ranks-1").parent().kill()
+    assert read_chat(stream) == expected and not is_running(worker)
+    assert third.ranks() == [1] and not second.ranks()
+    run("scancel", job.id, env=slurm.env)
+    job.wait_until_ended()
     wait_for(lambda: not slurm.leftovers(), slurm.leftovers)
 
 

@@ -51,6 +51,8 @@ def peak_megabytes(cluster):
 
 def measure(cluster, case, share, resting_megabytes, misses):
     """The router's costs come from a run without the plain stream, whose own vary too much to be subtracted."""
+    seconds, gap = beside_a_stream(cluster, case, share, misses)
+    wait_until_idle(cluster)
     behaviour, before = case.make(share), cluster.cpu_seconds("router")
     with Client(cluster.url, behaviour) as heavy:
         heavy.join()
@@ -58,7 +60,7 @@ def measure(cluster, case, share, resting_megabytes, misses):
     own, children = (now - then for now, then in zip(cluster.cpu_seconds("router"), before))
     megabytes = peak_megabytes(cluster) - resting_megabytes
     misses += [f"the heavy client, alone: {heavy.error}"] if heavy.error else []
-    return Figures(*beside_a_stream(cluster, case, share, misses), own + children, megabytes, children)
+    return Figures(seconds, gap, own + children, megabytes, children)
 
 
 def beside_a_stream(cluster, case, share, misses):

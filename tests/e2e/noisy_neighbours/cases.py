@@ -1,5 +1,6 @@
 """The heavy clients, and the largest legal request of each kind."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ CHAT, TEXT, TOKENIZE = "/v1/chat/completions", "/v1/completions", "/tokenize"
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"messages": HI, "max_tokens": 4}
 BODY_BYTES = Settings().max_body_bytes - 1000
+RUNS = itertools.count(1000)  # a case runs several times, and no run may find its prompt or grammar in a cache
 
 
 class Case(NamedTuple):
@@ -32,7 +34,8 @@ def request(path, body_at, most, statuses=(200,)):
     """One request, read to its end. `body_at` takes its size, which may be up to `most`."""
 
     def make(share):
-        data = encoded(body_at(int(most * share)))
+        salt = {"cache_salt": str(next(RUNS))} if path in (CHAT, TEXT) else {}
+        data = encoded(body_at(int(most * share)) | salt)
         return lambda sockets: sockets.read(sockets.post(path, data), statuses)
 
     return Case(make)
@@ -104,6 +107,11 @@ def parts(messages, count):
 def tools(count):
     parameters = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
     return [{"type": "function", "function": {"name": f"t{i}", "parameters": parameters}} for i in range(count)]
+
+
+def words(count, length):
+    run = next(RUNS)
+    return [f"{run}{i:0{length - 4}}" for i in range(count)]
 
 
 def multiples(count):
@@ -185,17 +193,15 @@ CASES = {
     ),
     "invalid-text": request(TEXT, lambda count: only(STRAY_BYTE, max_tokens=count, stream=True), CONTEXT // 4),
     # Grammars
-    "guided-choice": request(
-        CHAT, lambda count: SHORT | {"guided_choice": [f"choice {i}" for i in range(count)]}, limits.GRAMMAR_CHOICES
-    ),
+    "guided-choice": request(CHAT, lambda count: SHORT | {"guided_choice": words(count, 16)}, limits.GRAMMAR_CHOICES),
     "schema": request(
         CHAT,
-        lambda size: SHORT | {"guided_json": {"enum": [f"{i:046}" for i in range(size // 50)]}},
+        lambda size: SHORT | {"guided_json": {"enum": words(size // 50, 46)}},
         limits.GRAMMAR_LENGTH - 5000,
         EITHER,
     ),
     "regex": request(
-        CHAT, lambda count: SHORT | {"guided_regex": f"(.{{1,50}} ){{1,{count}}}x", "n": 128}, 2000, EITHER
+        CHAT, lambda count: SHORT | {"guided_regex": f"(.{{1,50}} ){{1,{count}}}{next(RUNS)}", "n": 128}, 2000, EITHER
     ),
     "first-grammar": once(CHAT, SHORT | {"guided_json": {"type": "object"}}, vocabulary=152_000),
     "one-scored-prompt": request(

@@ -10,7 +10,7 @@ import transformers
 from tests.released.compare.checkouts import DEFAULT_MODEL
 from tests.support.clients import prompt_of
 from tests.support.tiny_drafts import write_dspark, write_eagle3
-from tests.support.tiny_families import FAMILIES, write_family
+from tests.support.tiny_families import RELEASED, write_family
 
 LONG_PROMPT = 1200  # more than one step takes
 OUTPUT_TOKENS = 40  # more than the tiny families' windows
@@ -21,8 +21,8 @@ SAMPLINGS = {
 # The model, the draft, and other settings.
 DEPLOYMENTS = [
     (DEFAULT_MODEL, "auto", {}),
-    *((family, "lookup", {}) for family in FAMILIES if "num_nextn_predict_layers" not in FAMILIES[family]),
-    *((family, "mtp", {}) for family in FAMILIES if "num_nextn_predict_layers" in FAMILIES[family]),
+    *((family, "lookup", {}) for family in RELEASED if "num_nextn_predict_layers" not in RELEASED[family]),
+    *((family, "mtp", {}) for family in RELEASED if "num_nextn_predict_layers" in RELEASED[family]),
     ("mistral", "eagle3", {}),
     ("qwen2", "dspark", {"prefill": 0}),
 ]
@@ -113,7 +113,7 @@ def agree(checkouts, label, model, settings):
 
 
 def add_arguments(parser):
-    parser.add_argument("--only", nargs="+", choices=["default", *FAMILIES], help="only these models")
+    parser.add_argument("--only", nargs="+", choices=["default", *RELEASED], help="only these models")
 
 
 def run(checkouts, options):
@@ -125,7 +125,7 @@ def run(checkouts, options):
             continue
         label, model = f"{name} with --draft {draft}", name
         with tempfile.TemporaryDirectory() as folder:
-            if name in FAMILIES:
+            if name in RELEASED:
                 layers = {"num_hidden_layers": 8} if draft == "eagle3" else {}  # it reads three different ones
                 model = write_family(Path(folder, "model"), name, max_position_embeddings=2048, **layers)
                 settings = settings | {"draft_length": 3}
