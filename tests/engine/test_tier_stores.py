@@ -18,13 +18,13 @@ import pytest
 
 from tests.support.clusters import wait_for
 from tests.support.tiers import redis_server
+from twostroke.cluster import redis_client
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.kv_transfer.tier_orders import TierOrder
 from twostroke.cluster.settings import Settings
 from twostroke.engine.executor.tiers import _open_store
 from twostroke.engine.kv_cache.tiers import direct_io
 from twostroke.engine.kv_cache.tiers import folder as folders
-from twostroke.engine.kv_cache.tiers import server as servers
 from twostroke.engine.kv_cache.tiers.base import Entry, Writing
 from twostroke.engine.kv_cache.tiers.entries import HEADER, VERSION, Entries
 from twostroke.engine.kv_cache.tiers.folder import FolderTier
@@ -185,7 +185,7 @@ def test_a_server_that_evicts_nothing_gets_one_warning_and_when_full_a_counted_e
 
 
 def test_a_wrong_password_and_a_frozen_server_are_errors_that_name_no_secret(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(redis_client, "TIMEOUT_SECONDS", 0.2)
     with redis_server(tmp_path) as server:
         wrong = Store(ServerTier(server.url.replace("hunter2", "hunter3")))
         assert wrong.order("measure")[0].error == wrong.order("look up", 1, 1)[0].error == "AuthenticationError"

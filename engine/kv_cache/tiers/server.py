@@ -7,19 +7,16 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from twostroke.cluster.messages import TierName
+from twostroke.cluster.redis_client import redis_client
 from twostroke.engine.kv_cache.tiers.base import Entry, Writing
 
 log = logging.getLogger(__name__)
 
 PREFIX = "twostroke:kv:"
-TIMEOUT_SECONDS = 2.0
 KEPT_MILLISECONDS = 7 * 24 * 3600 * 1000
 KEYS_A_CALL = 1000
 
@@ -28,15 +25,7 @@ class ServerTier:
     name: TierName = "redis"
 
     def __init__(self, url: str) -> None:
-        """Connects only when it is used. Raises ValueError or TypeError, whose text may quote the URL."""
-        self._client: Any = redis.Redis.from_url(
-            url,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
-        pool = self._client.connection_pool
-        pool.connection_class(**pool.connection_kwargs)  # refuses an option that it doesn't know
+        self._client = redis_client(url)
         self._server_evictions: int | None = None
 
     def touch(self, names: Sequence[str], stamps: Sequence[int]) -> list[bool]:

@@ -5,10 +5,8 @@ from importlib.resources import files
 from typing import Any
 
 import msgpack
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
+from twostroke.cluster.redis_client import redis_client
 from twostroke.router.api.store.backend import (
     ENTRY_BYTES,
     EXPIRED_A_CALL,
@@ -22,7 +20,6 @@ from twostroke.router.api.store.backend import (
 )
 
 PREFIX = f"twostroke:responses:{VERSION}:"
-TIMEOUT_SECONDS = 2.0
 # Routers remove what has expired. The keys' own expiry only serves when none is left, and is later than that of any
 # entry of the KV tier, or a server with `volatile-ttl` would evict all responses before the first page.
 _LEFT_OVER_SECONDS = 8 * 86400
@@ -30,16 +27,7 @@ _LEFT_OVER_SECONDS = 8 * 86400
 
 class ServerBackend:
     def __init__(self, url: str, terms: Terms) -> None:
-        """Connects only when it is used. Raises ValueError or TypeError, whose text may quote the URL."""
-        client: Any = redis.Redis.from_url(
-            url,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
-        pool = client.connection_pool
-        pool.connection_class(**pool.connection_kwargs)  # refuses an option that it doesn't know
-        self._script = client.register_script(files(__package__).joinpath("server.lua").read_bytes())
+        self._script = redis_client(url).register_script(files(__package__).joinpath("server.lua").read_bytes())
         self._prefix = f"{PREFIX}{terms.space}:"
         times = (terms.seconds, terms.lease_seconds, terms.seconds + _LEFT_OVER_SECONDS)
         milliseconds = [round(1000 * seconds) for seconds in times]
