@@ -9,6 +9,7 @@ SIGTERM ends it after the present fault, with the report so far.
 
 import argparse
 import contextlib
+import math
 import os
 import random
 import re
@@ -37,6 +38,9 @@ STREAMS = 16
 RESUMING = 6  # further streams, of background responses
 ROLES = ("router", "prefill", "decode", "detokenizer")
 DEADLINES = {"kill": 0.5, "freeze": 10.0}  # seconds until a request is admitted again, with a spare worker alive
+# Half of what a stream would wait if anything waited for the router to be taken for dead
+BYSTANDER_PAUSE = Settings.heartbeat_timeout / 2
+FLOWING = 0.5  # a stream that was silent for longer than this before a fault was held up by an earlier one
 
 
 @dataclass
@@ -45,6 +49,7 @@ class StruckRouter:
     ports: set  # of its clients
     alone: bool
     has_died: bool = True
+    next_fault_at: float = math.inf
 
 
 @dataclass
@@ -60,7 +65,9 @@ class Report:
     # Of routers' faults
     struck: list = field(default_factory=list)
     cut_off: int = 0  # ordinary streams that ended with their router
-    bystanders: list = field(default_factory=list)  # the longest pause of each stream that was on another router
+    bystanders: list = field(
+        default_factory=list
+    )  # streams on other routers: their longest pauses until the next fault
     background: int = 0
     broken: int = 0
     refused: int = 0
@@ -68,7 +75,8 @@ class Report:
     longest_background_pause: float = 0.0
 
     def late(self):
-        return [kind for kind, limit in DEADLINES.items() if max(self.readmitted_after[kind], default=0) > limit]
+        late = any(max(self.readmitted_after[kind], default=0) > limit for kind, limit in DEADLINES.items())
+        return late or max(self.bystanders, default=0) > BYSTANDER_PAUSE
 
     def __str__(self):
         lines = [f"{count:4} x {kind} {role}" for (role, kind), count in sorted(self.faults.items())]
@@ -87,9 +95,8 @@ class Report:
         lines.append(f"{self.cut_off} ordinary streams ended with their own router")
         if pauses := self.bystanders:
             median, longest = statistics.median(pauses), max(pauses)
-            lines.append(
-                f"{len(pauses)} ran on another meanwhile; their longest pauses: {median=:.2f}, {longest=:.2f} s"
-            )
+            lines.append(f"{len(pauses)} ran on another meanwhile")
+            lines.append(f"  longest pause: median {median:.2f} s, longest {longest:.2f} s (limit {BYSTANDER_PAUSE} s)")
         return "\n".join(lines + [f"FAILED: {failure}" for failure in self.failures[:10]])
 
 
@@ -145,8 +152,12 @@ class Clients:
                     report.cut_off += 1
                     return None
             else:
-                report.longest_pause = max(report.longest_pause, answer.longest_pause)
-                report.bystanders += [answer.longest_pause] * any(router.alone for router in meanwhile)
+                report.longest_pause = max(report.longest_pause, answer.longest_pause())
+                report.bystanders += [
+                    answer.longest_pause(router.when - FLOWING, router.next_fault_at)
+                    for router in meanwhile
+                    if router.alone
+                ]
         if answer.error or answer.content != expected.content:
             return f"{path} with seed {body['seed']}: {answer.error or 'another answer'}"
         return None
@@ -258,6 +269,8 @@ def disturb(cluster, faults, rng, max_tokens=200, on_fault=lambda report: None):
                 wait_for(partial(all_ready, roles), f"the replacements for {roles}", 400, 0.2)
                 clients.recovering.clear()
             wait_for(lambda: cluster.get("/cluster")["requests"] >= STREAMS - 2, "the streams to open")
+            for router in report.struck:
+                router.next_fault_at = min(router.next_fault_at, time.monotonic())
             strike(cluster, role, kind, rng, report)
             # A request that sees three crashes with no token between them is meant to fail, so wait for progress.
             answers = report.answers - report.cut_off

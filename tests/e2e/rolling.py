@@ -47,11 +47,22 @@ def answer(client, server, prompt, tokens, stream, seen=None):
     return text
 
 
+def two_turns(client, server, tokens, background):
+    """An agent's way: the first response is followed by its id, and the second continues it."""
+    fields = {"model": server.model_name, "max_output_tokens": tokens, "extra_body": {"ignore_eos": True, "seed": 1}}
+    first = client.responses.create(input=PROMPTS[0], background=background, **fields)
+    if background:
+        first = list(client.responses.retrieve(first.id, stream=True))[-1].response
+    second = list(client.responses.create(input="Go on.", previous_response_id=first.id, stream=True, **fields))
+    return first.output_text, second[-1].response.output_text
+
+
 @contextlib.contextmanager
 def under_load(servers, tokens=200, clients=4):
-    """Chats and health checks on each server, on kept connections and on new ones. Nothing is tried again."""
+    """Chats, stored responses and health checks, on kept connections and on new ones. Nothing is tried again."""
     with servers[0].client() as client:
         expected = {prompt: answer(client, servers[0], prompt, tokens, stream=False) for prompt in PROMPTS}
+        turns = two_turns(client, servers[0], tokens, background=False)
     seen, done = Seen(), threading.Event()
 
     def repeat(kind, attempt):
@@ -73,6 +84,13 @@ def under_load(servers, tokens=200, clients=4):
         with server.client() as client:
             repeat("requests", attempt)
 
+    def respond(server):
+        def attempt():
+            assert two_turns(client, server, tokens, background=True) == turns, "another text"
+
+        with server.client() as client:
+            repeat("pairs of responses", attempt)
+
     def check_health(server, keeps_connection):
         def attempt():
             time.sleep(0.1)
@@ -87,8 +105,9 @@ def under_load(servers, tokens=200, clients=4):
         with contextlib.closing(http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=30)) as connection:
             repeat("health checks", attempt)
 
-    with ThreadPoolExecutor(clients + 2 * len(servers)) as pool:
+    with ThreadPoolExecutor(clients + 1 + 2 * len(servers)) as pool:
         work = [pool.submit(chat, server, number) for number, server in zip(range(clients), itertools.cycle(servers))]
+        work += [pool.submit(respond, servers[-1])]
         work += [pool.submit(check_health, server, kept) for server in servers for kept in (False, True)]
         try:
             yield seen
@@ -114,6 +133,6 @@ def assert_restart_goes_unnoticed(servers, ask_for_it, log, **load):
         time.sleep(2)  # the last router's address is taken over after it has gone
     print(f"\nRolling restart of {len(before)} processes: {seen}")
     assert not seen.failed, (seen.failed, log())
-    assert seen.passed["requests"] and seen.passed["health checks"]
+    assert seen.passed.keys() == {"requests", "pairs of responses", "health checks"}
     assert processes_of(servers[0]).keys() == before.keys()
     return seen

@@ -2,11 +2,13 @@
 
 import http.client
 import json
+import math
 import random
 import time
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 from tests.support.clients import varied_requests
@@ -59,8 +61,13 @@ def mixed_requests(count, max_tokens, seed):
 class Answer:
     content: defaultdict = field(default_factory=lambda: defaultdict(list))  # characters or numbers, by their place
     error: object = None
-    longest_pause: float = 0.0
+    heard_at: list = field(default_factory=list)  # the time of each event
     port: int | None = None  # of the client's end
+
+    def longest_pause(self, since=-math.inf, until=math.inf):
+        """Of those that began in this time, and as far as they lie in it."""
+        pauses = (min(end, until) - begin for begin, end in pairwise(self.heard_at) if since <= begin < until)
+        return max(pauses, default=0.0)
 
     def take(self, value, place=()):
         if isinstance(value, dict):
@@ -74,8 +81,7 @@ class Answer:
 
 
 def read_stream(cluster, path, body):
-    url, answer, last = urlsplit(cluster.url), Answer(), None
-    is_whole = False
+    url, answer, is_whole = urlsplit(cluster.url), Answer(), False
     body = json.dumps(body | {"model": cluster.model_name, "stream": True})
     try:
         with closing(http.client.HTTPConnection(url.hostname, url.port, timeout=170)) as connection:
@@ -88,8 +94,8 @@ def read_stream(cluster, path, body):
             for line in response:
                 is_whole |= line.startswith((b"data: [DONE]", b'data: {"type":"message_stop"'))
                 if line.startswith(b"data: {") and line.endswith(b"\n"):
-                    now, event = time.monotonic(), json.loads(line[6:])
-                    answer.longest_pause, last = max(answer.longest_pause, now - (last or now)), now
+                    answer.heard_at.append(time.monotonic())
+                    event = json.loads(line[6:])
                     answer.error = answer.error or event.get("error")
                     answer.take(event)
     except (OSError, http.client.HTTPException) as error:
