@@ -284,6 +284,10 @@ class Dispatcher:
     def cluster(self) -> ClusterOverview:
         return overview(self._settings, self._coordinator, self._metrics, self.usage())
 
+    def count(self, counter: str) -> None:
+        """An event outside the dispatcher, under its key in `metrics.COUNTERS`."""
+        self._metrics.own[counter] += 1
+
     def metrics(self) -> bytes:
         routers = routers_by_name(self.peers, self.usage())
         requests = sum(router.usage.requests for router in routers.values())

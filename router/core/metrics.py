@@ -46,6 +46,8 @@ COUNTERS = {
     "kv_transfers": ("twostroke_kv_transfers", "Hand-offs completed."),
     "malformed_frames": ("twostroke_malformed_frames", "Frames dropped by any process's socket."),
     "routers_lost": ("twostroke_routers_lost", "Routers that died or fell silent."),
+    "taken_over": ("twostroke_responses_taken_over", "Background responses that went on under a new owner."),
+    "store_errors": ("twostroke_response_store_errors", "Calls to the response store that failed."),
 }
 # Name here -> exported name, help, one more label, and its values that are exported even before they occur
 LABELLED_COUNTERS = {

@@ -41,6 +41,7 @@ def read_all_through(fault, cluster, servers, expected):
 def test_streams_outlive_the_only_router(wide):
     expected, router = undisturbed(wide), wide.get("/cluster")["routers"][0]["pid"]
     read_all_through(lambda: os.kill(router, signal.SIGKILL), wide, [wide], expected)
+    assert wide.metric("twostroke_responses_taken_over_total") >= 1
     wait_until_idle(wide)
 
 

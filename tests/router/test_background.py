@@ -169,6 +169,7 @@ def test_it_is_polled_and_continued_on_any_router(pair, gate):
 @pytest.mark.parametrize("done", ["<think>Hm, 世", '"text": "aaa', "a" * 205], ids=["reasoning", "held", "streamed"])
 def test_another_router_goes_on_inside_any_item(pair, gate, done):
     first, second = pair
+    counts = [each.counts["taken_over"] for each in pair]
     first.script = steps(first, EVERYTHING, 1000)
     expected = list(create(first, tools=TOOLS, background=True, stream=True))
     (tokens,) = first.script
@@ -184,6 +185,7 @@ def test_another_router_goes_on_inside_any_item(pair, gate, done):
     taken, begun = second.history[-1], first.history[-1]
     assert (taken.prompt, taken.params, taken.output) == (begun.prompt, begun.params, tokens[:split])
     assert list(resumed(first, id)) == events
+    assert (first.counts["taken_over"], second.counts["taken_over"]) == (counts[0], counts[1] + 1)
 
 
 def test_where_the_text_would_differ_what_was_sent_stays_and_a_woken_owner_adds_nothing(pair, gate):
@@ -416,7 +418,7 @@ def assert_only_resumable_requests_are_refused(scripted):
         reply = send(scripted.url, path, body)
         assert (reply.status, reply.json["error"]["code"]) == (503, "store_unavailable")
         assert "--response-store" in reply.json["error"]["message"] and reply.headers["retry-after"]
-    assert not scripted.stream.unfinished
+    assert not scripted.stream.unfinished and scripted.counts["store_errors"]
 
 
 def is_back(scripted):

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import tempfile
 import threading
+from collections import Counter
 
 import anthropic
 import openai
@@ -41,8 +42,12 @@ class ScriptedCluster:
         self.history = []  # the first sequence of every request so far
         self.requests = []
         self.overview = {}
+        self.counts = Counter()
         self.url = None
         self._tasks = set()
+
+    def count(self, counter):
+        self.counts[counter] += 1
 
     async def survey(self):
         pass

@@ -39,10 +39,11 @@ class ResponseStore:
     A call is carried out even if its caller is cancelled.
     """
 
-    def __init__(self, settings: Settings, model_identity: str) -> None:
+    def __init__(self, settings: Settings, model_identity: str, on_error: Callable[[], None]) -> None:
         self.is_on = settings.response_store_bytes > 0
         self.is_down = False  # until a `claim` works
         self.lease_seconds = settings.heartbeat_timeout
+        self._on_error = on_error
         space = _space(settings.api_key, model_identity)
         terms = Terms(space, settings.response_store_bytes, settings.response_store_seconds, self.lease_seconds)
         # A lease must not run out behind other clients' large bodies.
@@ -110,10 +111,10 @@ class ResponseStore:
             await asyncio.wait([future], timeout=1)
         if future.cancel():
             self._went_down(f"no answer in {CALL_SECONDS:g} s")
-            raise StoreUnavailable
-        if isinstance(result := future.result(), StoreUnavailable):
-            raise result
-        return result
+        elif not isinstance(result := future.result(), StoreUnavailable):
+            return result
+        self._on_error()
+        raise StoreUnavailable
 
     def _went_down(self, cause: str) -> None:
         if not self.is_down:

@@ -220,6 +220,7 @@ class BackgroundResponses:
         run.check()
         lease, output = run.lease, tokens_of(bytes(run.lease.log))
         logger.info("%s is taken over at token %d", lease.id, len(output))
+        self._dispatcher.count("taken_over")
         # Workers may still hold the job of the last owner, under its name.
         sequence = dataclasses.replace(plan.sequence, id=f"{lease.id}.{new_owner()}", output=output)
         return run.attach(self._dispatcher.submit([sequence]))
