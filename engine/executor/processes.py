@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import logging
 import os
 import queue
@@ -188,9 +187,8 @@ class SpanningRanks(RankProcesses):
             if (greeting := self._hellos.get()) is None:
                 raise UserError(str(self.refusal))
             rank, hello = greeting
-            own, theirs = json.loads(host), json.loads(hello.host)
-            if differing := [part for part in own if own[part] != theirs.get(part)]:
-                raise UserError(f"{self._name(rank)} and the first rank differ in their {' and '.join(differing)}")
+            if differing := remote.compare_hosts(host, hello.host):
+                raise UserError(f"{self._name(rank)} and the first rank differ in their {differing}")
             self.pids[rank - 1] = hello.pid
             self._channels[rank] = self._line(self._name(rank), hello.address, remote.CONNECT_SECONDS)
 

@@ -165,24 +165,28 @@ def describe_host(settings: Settings, rank: int) -> str:
         "config": checkpoint.config,
         "weights": config.fingerprint,
         "draft": fingerprint(config.draft.folder) if apart and config.draft else config.draft_kind,
-        "versions": [version("twostroke"), version("torch")],
-        "processors": _processor(settings, rank),
+        "versions": " with ".join(f"{name} {version(name)}" for name in ("twostroke", "torch")),
+        "arithmetic": _arithmetic(settings, checkpoint, rank),
     }
     return json.dumps(parts)
 
 
-def _processor(settings: Settings, rank: int) -> str:
-    import torch  # a rank listens before it imports torch, and a rank host never does
+def _arithmetic(settings: Settings, checkpoint: Checkpoint, rank: int) -> str:
+    """As in the join check, but before any weight is loaded. So int8 inputs count even if no GEMM will take them."""
+    from twostroke.engine.loader.runner_loader import make_kernels  # a rank listens before it imports torch
 
-    from twostroke.engine.loader.runner_loader import uses_gpu
+    kernels = make_kernels(settings, checkpoint, rank)
+    return kernels.arithmetic + "/int8 inputs" * kernels.int8_inputs
 
-    if uses_gpu(settings):
-        return torch.cuda.get_device_name(rank % settings.local_ranks % torch.cuda.device_count())
-    if settings.kernels in ("reference", "gpu"):
-        return "cpu"
-    from twostroke.kernels.cpu import processor
 
-    return f"cpu {processor.FAST_BF16_DOT, processor.HAS_INT8_DOT, processor.HAS_INT16_DOT, bool(processor.BYTE_DOT)}"
+def compare_hosts(own: str, theirs: str) -> str:
+    """The parts of their descriptions that differ, if any."""
+    first, second = json.loads(own), json.loads(theirs)
+    return " and ".join(
+        f"{part} ({second.get(part)}, against {value})" if part in ("versions", "arithmetic") else part
+        for part, value in first.items()
+        if value != second.get(part)
+    )
 
 
 def dump_settings(settings: Settings) -> str:

@@ -66,12 +66,16 @@ def test_ranks_on_two_hosts_give_one_rank_s_text_and_end_together(tiny_model, tp
 
 
 @pytest.mark.long
-def test_a_host_with_other_files_or_another_secret_is_refused(lone, tiny_model, tmp_path):
+def test_a_host_with_other_files_arithmetic_or_secret_is_refused(lone, tiny_model, tmp_path):
     def refusal(address, env):
         flags = ["--router", lone.router, "--tp", 2, "--rank-hosts", address, "--draft", "none"]
         result = run_cli("decode", tiny_model, *flags, env=env)
         assert result.returncode
         return result.stderr
+
+    _, address = start_rank_host(lone)
+    plain = SECRET | {"NUMBA_CPU_NAME": "generic"}  # which has no instruction for int8 inputs
+    assert re.search(r"differ in their arithmetic \(cpu/\S+/int8 inputs, against cpu/\S+\)", refusal(address, plain))
 
     lone.model = str(write_family(tmp_path, "qwen3"))
     _, address = start_rank_host(lone)

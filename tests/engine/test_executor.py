@@ -19,7 +19,9 @@ from tests.support.runners import (
 )
 from tests.support.tiny_drafts import write_dspark
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.shards import head_shard
+from twostroke.engine.executor.remote import compare_hosts, describe_host
 from twostroke.engine.runner.plan import Plan, PlanEntry
 
 TOKENS = some_tokens(50)
@@ -113,3 +115,22 @@ def test_other_kinds_of_layer(family, name, ranks):
 def test_too_many_ranks_are_refused_before_any_starts(tiny_model):
     with pytest.raises(UserError, match="--tp 5 is too many ranks: the model has only 4 attention heads"):
         open_runner(tiny_model, tp=5)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name", "values", "named"),
+    [
+        ("gpu", "triton.__version__", ("3.6.0", "3.7.0"), "triton 3.7.0, against gpu/"),
+        ("cpu", "twostroke.kernels.cpu.processor.HAS_INT8_DOT", (False, True), "(cpu/float32/vnni"),
+        ("cpu", "twostroke.kernels.cpu.processor.BYTE_DOT", ("", "maddubs"), "/int8 inputs, against"),
+        ("cpu", "twostroke.kernels.cpu.processor.FAST_BF16_DOT", (False, True), None),  # no use to float32 weights
+    ],
+)
+def test_hosts_are_compared_by_their_arithmetic(tiny_model, monkeypatch, kernels, name, values, named):
+    settings, hosts = Settings(model=str(tiny_model), draft="none", kernels=kernels, device="cpu", threads=1), []
+    describe_host(settings, 0)  # the kernels must be imported with this processor's own features
+    for value in values:
+        monkeypatch.setattr(name, value)
+        hosts.append(describe_host(settings, 0))
+    differing = compare_hosts(*hosts)
+    assert differing.startswith("arithmetic") and named in differing if named else not differing
