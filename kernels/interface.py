@@ -495,12 +495,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, among: int = 0) -> None:
         """Part j of out[r] is part j of x[r] times matrix picks[r, j]; without picks, times matrix j.
 
         x:     [rows, k * inputs], or [rows, inputs] when every part has the same input
         picks: [rows, k] int32, distinct within a row; where one is -1, that part of `out` is left as it is
         out:   [rows, k * outputs]
+        among: how many matrices the picks were made among, if the stack has only some. It changes only the speed
         """
 
     @abstractmethod

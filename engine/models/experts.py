@@ -18,7 +18,7 @@ from twostroke.kernels.quantized import Weight, join
 class Experts:
     def __init__(self, load: WeightLoader, prefix: str, spec: MoESpec) -> None:
         self.kernels, self.activation, hidden, ranks = load.kernels, spec.activation, load.hidden, load.all_ranks
-        self.whole = ranks.layout.expert_parallel
+        self.whole, self.count = ranks.layout.expert_parallel, spec.count
         self.own = own = shard(spec.count, ranks.rank, ranks.size) if self.whole else range(spec.count)
         slicing = ALONE if self.whole else ranks
         inner = shards(spec.inner, slicing.size)
@@ -66,7 +66,7 @@ class Experts:
         """Each pick's outputs side by side, as `split` leaves them to this rank. A place of -1 gets none."""
         inner = self.split.gather_inputs(self._expand(x, places, work), work)
         parts = work.take_many("expert outputs", len(x), places.shape[1] * self.down.outputs)
-        self.kernels.grouped_linear(inner, self.down, places, parts)
+        self.kernels.grouped_linear(inner, self.down, places, parts, self.count)
         if self.biases and self.split.adds:
             self._add_biases(self.biases[1], places, parts, work)
         return parts
@@ -75,10 +75,10 @@ class Experts:
         width, picked = self.split.inputs, places.shape[1]
         inner = work.take_many("expert inner", len(x), picked * width)
         if self.activation is None:
-            self.kernels.grouped_linear(x, self.gate_up, places, inner)
+            self.kernels.grouped_linear(x, self.gate_up, places, inner, self.count)
             return inner
         both = work.take_many("expert gates and ups", len(x), picked * 2 * width)
-        self.kernels.grouped_linear(x, self.gate_up, places, both)
+        self.kernels.grouped_linear(x, self.gate_up, places, both, self.count)
         if self.biases:
             self._add_biases(self.biases[0], places, both, work)
         gates, ups = both.view(-1, 2 * width).chunk(2, dim=1)

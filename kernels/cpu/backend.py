@@ -264,7 +264,7 @@ class CpuKernels(Kernels):
     ) -> None:
         self.submit(route_call(logits, routing, picks, weights, tokens))
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, among: int = 0) -> None:
         self.submit(grouped_linear_call(x, stack, picks, out, Rounding(self.bf16_dot, self.int8_inputs)))
 
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:

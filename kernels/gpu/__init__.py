@@ -216,11 +216,11 @@ class GpuKernels(Kernels):
     ) -> None:
         moe.route(self.gpu, logits, routing, picks, weights, tokens)
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, among: int = 0) -> None:
         if picks is None:
             gemm(self.gpu, x, stack, out, False, self._gemm.own_tile(stack, len(x)))
         else:
-            rows_each = triton.cdiv(picks.numel(), len(stack.data))
+            rows_each = triton.cdiv(picks.numel(), among or len(stack.data))
             moe.grouped_gemm(self.gpu, x, stack, picks, out, self._gemm.own_tile(stack, rows_each))
 
     def mix(self, parts: Tensor, weights: Tensor, out: Tensor, add: bool = False) -> None:

@@ -63,6 +63,8 @@ class Tile:
 NARROW, WIDE = Tile(FEW_ROWS, 32, 256, 4, 5), Tile(FEW_ROWS, 64, 128, 4, 5)
 FEW_ROW_TILES = NARROW, WIDE, Tile(FEW_ROWS, 32, 512, 4, 4), Tile(FEW_ROWS, 128, 128, 4, 3)
 MEDIUM, LARGE = Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 3)
+# For --reproducible. A tile sets the order of a sum, so it follows neither the rows nor a rank's share of outputs.
+INVARIANT = MEDIUM
 
 
 def choose_tile(chip: Chip, matrix: Matrix, rows: int) -> Tile:
@@ -73,12 +75,6 @@ def choose_tile(chip: Chip, matrix: Matrix, rows: int) -> Tile:
     if matrix.coding and matrix.coding.format == "e4m3":  # Hopper multiplies FP8 with wgmma alone
         return replace(WIDE, outputs=WGMMA_ROWS * (1 + matrix.gated))
     return WIDE if matrix.data.shape[-2] >= 2 * chip.processors * WIDE.outputs else NARROW
-
-
-def invariant_tile(chip: Chip, matrix: Matrix) -> Tile:
-    """One tile for any number of rows: tall enough for prompts, and narrow enough to fill the chip when decoding."""
-    wide = matrix.data.shape[-2] >= chip.processors * 128
-    return replace(MEDIUM, outputs=128, inputs=64) if wide else MEDIUM
 
 
 @triton.jit

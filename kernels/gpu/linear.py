@@ -13,7 +13,7 @@ from torch import Tensor
 
 from twostroke.kernels.gpu import rowwise
 from twostroke.kernels.gpu.device import Device
-from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, Tile, choose_tile, gemm, invariant_tile
+from twostroke.kernels.gpu.gemm import FEW_ROW_TILES, FEW_ROWS, INVARIANT, Tile, choose_tile, gemm
 from twostroke.kernels.interface import Matrix
 from twostroke.kernels.quantized import Coding
 
@@ -38,8 +38,7 @@ class GemmDispatch:
 
     def own_tile(self, matrix: Matrix, rows: int) -> Tile:
         """The tile for a GEMM that cuBLAS cannot do."""
-        chip = self._device.chip
-        return invariant_tile(chip, matrix) if self._reproducible else choose_tile(chip, matrix, rows)
+        return INVARIANT if self._reproducible else choose_tile(self._device.chip, matrix, rows)
 
     def _tile(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> Tile | None:
         own = self.own_tile(matrix, len(x))

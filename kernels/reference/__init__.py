@@ -259,7 +259,7 @@ class ReferenceKernels(Kernels):
             if routing.expert_scales is not None:
                 weights[row] *= routing.expert_scales[picks[row]]
 
-    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, stack: Matrix, picks: Tensor | None, out: Tensor, among: int = 0) -> None:
         inputs, outputs = x.split(stack.inputs, dim=1), out.split(stack.outputs, dim=1)
         for row in range(len(x)):
             for part, result in enumerate(outputs):
