@@ -1,6 +1,7 @@
 """Who runs in the next step, and with how many rows. No tensors. docs/scheduling.md explains the rules."""
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter, ge
@@ -293,22 +294,16 @@ class Scheduler:
 
         Equal shares would make every prompt of a burst wait for the last.
         """
-        wanted = {}
         scored = SCORED_ROWS if self._cache.layout.replicas > 1 else UNBOUNDED  # all replicas' logits go to one rank
-        for request in sorted(
-            self._prefilling, key=lambda each: (each.params.priority, len(each.tokens) - each.planned)
-        ):
-            rows = min(len(request.tokens), request.kv.capacity) - request.planned
+        nearest = sorted(self._prefilling, key=lambda each: (each.params.priority, len(each.tokens) - each.planned))
+        given: Counter[Request] = Counter()
+        for request, parts in [(self._prefilling[0], 4), *((each, 1) for each in nearest)]:
+            had = given[request]
+            more = min(min(len(request.tokens), request.kv.capacity) - request.planned - had, -(-budget // parts))
             if request.prompt_logprobs is not None:
-                rows = min(rows, SCORED_ROWS, scored)
-                scored -= rows
-            wanted[request] = rows
-        first = self._prefilling[0]
-        given = {first: min(wanted[first], -(-budget // 4))}
-        budget -= given[first]
-        for request, rows in wanted.items():
-            more = min(rows - given.get(request, 0), budget)
-            given[request] = given.get(request, 0) + more
+                more = min(more, SCORED_ROWS - had, -(-scored // parts))
+                scored -= more
+            given[request] += more
             budget -= more
         return [(request, rows) for request, rows in given.items() if rows]
 

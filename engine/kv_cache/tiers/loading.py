@@ -18,7 +18,7 @@ from twostroke.cluster.messages import SHARED_TIERS, TierName, TierStats
 from twostroke.cluster.pages import PageKey
 from twostroke.engine.kv_cache.manager import KVCacheManager, Place
 from twostroke.engine.kv_cache.pool import NO_PAGE
-from twostroke.engine.kv_cache.tiers.visit import PIECES, Device, Visit, by_group, size_of
+from twostroke.engine.kv_cache.tiers.visit import Device, Visit, by_group, fills_piece, size_of
 
 SLACK_SECONDS = 0.2  # by which reading may fall behind computing
 FIRST_TOKEN_SECONDS = 0.002  # what a token is taken to cost, until a step has shown it
@@ -186,7 +186,7 @@ class Loader:
         start = size = 0
         for end, (group, _) in enumerate(keys, 1):
             size += self._cache.layout.groups[group].page_bytes
-            if size * PIECES >= self._capacity or end == len(keys):
+            if fills_piece(self._cache.layout, size, self._capacity) or end == len(keys):
                 yield sorted(keys[start:end], key=itemgetter(0)), size
                 start, size = end, 0
 
@@ -194,7 +194,8 @@ class Loader:
         """Requests that still wait for pages read ahead, as far as there is room to keep what they get."""
         for source in (source for source in self._sources.values() if source.queued):
             moving = sum(read.size for read in source.moving)
-            kept = sum(payload.numel() for arrived in self._loading.values() for _, _, payload in arrived)
+            # Not by the payloads, which have only the first rank's part.
+            kept = sum(size_of(self._cache.layout, keys) for own in self._loading.values() for _, keys, _ in own)
             queued, source.queued = source.queued, deque()
             for read in queued:
                 if moving + kept * (read.visit.empty is None) < self._capacity:

@@ -12,7 +12,7 @@ from twostroke.cluster.kv_transfer.tier_orders import TierOrder, TierResult
 from twostroke.cluster.messages import SHARED_TIERS, TierStats
 from twostroke.cluster.pages import PageKey
 from twostroke.engine.kv_cache.manager import KVCacheManager, Place
-from twostroke.engine.kv_cache.tiers.visit import PIECES, Device, Visit, by_group, size_of
+from twostroke.engine.kv_cache.tiers.visit import Device, Visit, by_group, fills_piece, size_of
 
 
 class Saver:
@@ -84,7 +84,7 @@ class Saver:
         """Each page's group, stamp and key."""
         cache, stored = self._cache, visit.stored.get(self._name, ())
         piece, size = [], 0
-        while places and size * PIECES < self._capacity:
+        while places and not fills_piece(cache.layout, size, self._capacity):
             place = places.popleft()
             group, page_hash = key = cache.key(visit.kv, place)
             if key not in stored and page_hash in cache.pools_of(visit.kv)[group].by_hash:

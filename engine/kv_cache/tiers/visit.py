@@ -49,6 +49,11 @@ class Visit:
         return self.since - STAMP_A_TOKEN * position
 
 
+def fills_piece(layout: KVLayout, size: int, capacity: int) -> bool:
+    """`capacity` is that of all replicas, but a piece is packed or unpacked on one."""
+    return size * PIECES * layout.replicas >= capacity
+
+
 def size_of(layout: KVLayout, keys: Iterable[PageKey]) -> int:
     return sum(layout.groups[group].page_bytes for group, _ in keys)
 
