@@ -48,17 +48,21 @@ class PrefillWorker(Worker):
     def step(self) -> None:
         super().step()
         in_flight: Counter[tuple[int, tuple[str, ...]]] = Counter()  # by the sending replica, and its peer
+        in_all: Counter[int] = Counter()  # by the replica
         for request, handoff in list(self._handoffs.items()):
             if request.phase is Phase.GONE:
                 del self._handoffs[request]
                 self.connector.cancel(request.key)
             else:
                 in_flight[request.kv.replica, handoff.peer] += handoff.in_flight
+                in_all[request.kv.replica] += handoff.in_flight
         turns = list(self._handoffs.items())
         for request, handoff in turns:  # it grows, so that each sends a chunk in turn
-            way = request.kv.replica, handoff.peer
-            if in_flight[way] < self.connector.capacity and (chunk := self._next_chunk(request, handoff)):
-                in_flight[way] += self._send(request, handoff, chunk)
+            replica, way = request.kv.replica, (request.kv.replica, handoff.peer)
+            if self._has_room(in_flight[way], in_all[replica]) and (chunk := self._next_chunk(request, handoff)):
+                size = self._send(request, handoff, chunk)
+                in_flight[way] += size
+                in_all[replica] += size
                 self._handoffs[request] = self._handoffs.pop(request)
                 turns.append((request, handoff))
 
@@ -74,6 +78,13 @@ class PrefillWorker(Worker):
                         self.engine.cancel(chunk.request)
             case Broken(key) if request := self.find(key):
                 self.drop(request)
+
+    def _has_room(self, to_peer: int, to_all: int) -> bool:
+        """Peers share a buffer of twice the cap, as a switch's ports do: each may hold as much as is still free.
+
+        Every rank of a data-parallel worker is a peer, and they stall together. One chunk may always leave.
+        """
+        return not to_peer or to_peer < 2 * self.connector.capacity - to_all
 
     def _next_chunk(self, request: Request, handoff: _Handoff) -> m.KVChunk | None:
         cache, kv, start = self.engine.cache, request.kv, handoff.position

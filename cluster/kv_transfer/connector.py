@@ -39,7 +39,7 @@ class KVConnector(Protocol):
     """No call waits. Chunks for one peer arrive in the order that they were saved."""
 
     addresses: tuple[str, ...]  # of each rank's end
-    capacity: int  # a sender packs no more for a peer once this many bytes are on their way to it
+    capacity: int  # a sender packs no more for a peer once this many bytes are on their way to it, or sooner
 
     def save(self, peer: tuple[str, ...], chunk: KVChunk, payload: Tensor) -> None:
         """It ends in `Sent` or `Broken`, unless it is cancelled."""

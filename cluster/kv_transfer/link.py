@@ -143,9 +143,10 @@ class LinkConnector:
         self._wake = wake
         self._inbox = network.socket(zmq.PULL)
         self.addresses: tuple[str, ...] = (network.bind(self._inbox),)
-        self._polled = threading.Condition()  # guards the next two
+        self._polled = threading.Condition()  # guards the next three
         self._events: list[TransferEvent] = []
         self._unpolled_bytes = 0
+        self._held_bytes = 0
         self._lock = threading.RLock()  # so that nothing is put on a link behind the mark that ends its thread
         self._links: dict[str, _Link] = {}  # by the peer's address
         self._outgoing: defaultdict[Key, dict[int, Outgoing]] = defaultdict(dict)  # then by ticket
@@ -172,6 +173,12 @@ class LinkConnector:
                 event.payload.record_stream(torch.cuda.current_stream(self.device))
         return events
 
+    def hold(self, size: int) -> None:
+        """Bytes that were polled go on counting against the cap, until the same call with their negative."""
+        with self._polled:
+            self._held_bytes += size
+            self._polled.notify_all()
+
     def cancel(self, key: Key) -> None:
         self._outgoing.pop(key, None)
 
@@ -188,7 +195,7 @@ class LinkConnector:
     def wait_for_room(self, store: MirroredStore) -> None:
         """A worker in a long step holds its senders up, rather than gather their payloads."""
         with self._polled:
-            self._polled.wait_for(lambda: store.abandoned or self._unpolled_bytes < self.capacity)
+            self._polled.wait_for(lambda: store.abandoned or self._unpolled_bytes + self._held_bytes < self.capacity)
         if store.abandoned:
             raise RuntimeError("the link was given up")
 

@@ -33,7 +33,7 @@ class PieceConnector:
         # It has room for the KV of a whole step, so that the link keeps up with the device.
         self.capacity = max(runner.layout.crossing_bytes(runner.limits.rows), LEAST_BYTES_IN_FLIGHT)
         self._link = LinkConnector(settings, network, runner.kernels.device, self._piece_bytes, self.capacity, wake)
-        self.addresses, self.timeout = self._link.addresses, self._link.timeout
+        self.addresses, self.timeout, self.hold = self._link.addresses, self._link.timeout, self._link.hold
         self._matching: Matching[Received | Sent] = Matching(self.timeout)
 
     def save(self, peer: tuple[str, ...], chunk: KVChunk, payload: Tensor) -> None:

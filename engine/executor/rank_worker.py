@@ -30,6 +30,7 @@ class RankWorker:
         self._runner = load_runner(settings, self._ranks)
         self._payloads, self._replica = Payloads(self._runner, ranks), Replica(self._runner, ranks)
         self._kept: dict[int, Tensor] = {}  # payloads, by ticket
+        self._held: dict[int, int] = {}  # the sizes of those that count against the link's cap
         self._tickets = itertools.count(-1, -1)  # the first rank numbers what it packs upwards
         self._reporting = threading.Lock()
         self._tiers: dict[TierName, TierConnector] = {}
@@ -54,10 +55,12 @@ class RankWorker:
                 self._kept[message.ticket] = self._payloads.pack(message.pages, message.slot)
             case m.Unpack():
                 self._payloads.unpack(message.pages, message.slot, self._kept[message.ticket])
+                self._make_room(message.ticket)
             case m.UnpackKept():
                 self._payloads.from_keepers(message.pages, message.keepers, self._find(message.ticket), message.holder)
             case m.Release(ticket):
                 del self._kept[ticket]
+                self._make_room(ticket)
             case m.OpenConnector():
                 self._link = PieceConnector(self._settings, runner, Network(self._settings), self._report)
                 self._channel.send(m.Ready(*self._link.addresses))
@@ -96,7 +99,7 @@ class RankWorker:
             for event in self._link.poll():
                 match event:
                     case Received(chunk, payload):
-                        self._channel.send(m.ShardReceived(chunk, self._keep(payload)))
+                        self._channel.send(m.ShardReceived(chunk, self._take_in(payload)))
                     case Sent(chunk, size):
                         self._channel.send(m.ShardSent(chunk, size))
                     case Broken(key):
@@ -107,6 +110,18 @@ class RankWorker:
             for name, tier in self._tiers.items():
                 for result, payload in tier.poll():
                     self._channel.send(m.ShardResult(name, result, None if payload is None else self._keep(payload)))
+
+    def _take_in(self, payload: Tensor) -> int:
+        """Under tensor parallelism the first rank's link holds the sender up, and a second limit could deadlock."""
+        ticket = self._keep(payload)
+        if self._ranks.layout.dp_attention:
+            self._held[ticket] = len(payload)
+            self._link.hold(len(payload))
+        return ticket
+
+    def _make_room(self, ticket: int) -> None:
+        if size := self._held.pop(ticket, 0):
+            self._link.hold(-size)
 
     def _keep(self, payload: Tensor) -> int:
         ticket = next(self._tickets)

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import os
-import runpy
 import shutil
+import time
+from collections import Counter
 
-import numpy
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.layouts import MODES, PLAIN, LinkedPair, Node, open_node, write_tiny
+from tests.support.clusters import wait_for
+from tests.support.layouts import MODES, PLAIN, LinkedPair, Node, open_node, round_rows_alike, write_tiny
 from tests.support.runners import admit, generate, logits_of, open_runner, oracle_logits, some_tokens
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from tests.support.tiny_families import edit_config
@@ -100,6 +101,45 @@ def test_unlike_layouts_hand_off_to_each_other_and_share_a_store(tiny, tmp_path,
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_kv_crosses_between_unlike_layouts(tiny, name):
+    flags, exact = tiny(name)[0] | {"kv_dtype": "int8"}, tiny(name)[1]
+    single = Node(**flags)
+    expected = LinkedPair(single).both_rounds()
+    assert expected != exact
+    with open_node(**flags, **MODES["EP"], tp=3) as three, open_node(**flags, tp=2) as two:
+        for prefill, decode in ((three, two), (two, single)):
+            assert LinkedPair(decode, prefill).both_rounds() == expected
+
+
+@pytest.mark.long
+def test_no_data_parallel_rank_takes_more_than_the_cap_while_its_worker_is_busy(tiny, tmp_path, monkeypatch):
+    code = "from twostroke.engine.executor import pieces; pieces.LEAST_BYTES_IN_FLIGHT = 1"
+    (tmp_path / "sitecustomize.py").write_text(code)  # so the other rank's cap is one step's KV
+    flags, requests = tiny("dense")[0], [(some_tokens(400, seed), PLAIN[0][1]) for seed in range(4)]
+    prefill = Node(**flags)
+    expected = LinkedPair(prefill).serve(requests)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with open_node(**flags, **MODES["DP"], tp=2) as decode:
+        pair, sent = LinkedPair(decode, prefill), Counter()
+        on_transfer = pair.prefill.on_transfer
+
+        def count(event):
+            sent[pair.ranks[event.chunk.request]] += event.size
+            on_transfer(event)
+
+        pair.prefill.on_transfer, pair.workers = count, [pair.prefill]
+        pair.submit(requests)
+        wait_for(lambda: pair.step() or (pair.prefill.engine.idle and len(pair.prefill.held()) <= 2), interval=0.001)
+        time.sleep(0.5)
+        pair.step()
+        cap = decode.executor.layout.crossing_bytes(decode.executor.limits.rows)
+        assert cap <= sent[1] < 2.2 * cap and sent[0] > 8 * cap
+        pair.workers.insert(0, pair.decode)
+        assert pair.wait(len(requests)) == expected
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3.5", "v4"])
 def test_a_rank_of_four_holds_a_quarter(tiny, name):
     def measure(runner):
@@ -160,12 +200,8 @@ def test_other_drafts_propose_the_same_on_data_parallel_ranks(family, tmp_path, 
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_the_gpu_s_exchanges_in_graphs(family, tmp_path, monkeypatch, mode, reproducible):
     """On Triton's interpreter, which captures a step at its fourth run."""
-    if reproducible:  # numpy's BLAS, unlike a GPU, rounds a row by its place in the tile; so no rank may use it
-        plain = 'lambda a, b, dtype: numpy.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))'
-        (tmp_path / "sitecustomize.py").write_text(f"import numpy; numpy.matmul = {plain}")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        monkeypatch.setattr(numpy, "matmul", numpy.matmul)
-        runpy.run_path(str(tmp_path / "sitecustomize.py"))
+    if reproducible:
+        round_rows_alike(tmp_path, monkeypatch)
     (folder, oracle), chunks = family("qwen3_5_moe_text"), [2] * 6
     flags = {"kernels": "gpu", "reproducible": reproducible}
     with contextlib.closing(open_runner(folder, **flags, **MODES[mode], tp=2)) as executor:

@@ -77,6 +77,19 @@ def test_a_stuck_peer_holds_up_no_other():
     pair.finish()
 
 
+def test_the_ranks_of_a_stuck_data_parallel_worker_share_one_allowance():
+    pair = make_pair()
+    for rank in range(8):
+        pair.prefill.handle(m.Prefill(m.Job(str(rank), [rank, *LONG[:600]], PARAMS), 0, (f"rank {rank}",)))
+    for _ in range(40):
+        pair.step()
+    sent = [bytes_in_flight(pair, (f"rank {rank}",)) for rank in range(8)]
+    assert all(sent) and sum(sent) < 2 * CAPACITY + 8 * 0.3 * CAPACITY  # and at most a chunk for each beyond it
+    pair.open(m.Job("r", [1] * 40, PARAMS))
+    run_without_delivering(pair)
+    assert bytes_in_flight(pair)
+
+
 def test_requests_that_are_packed_for_a_stuck_peer_give_up_their_slots():
     pair = Pair(Engine(FakeRunner()), Engine(FakeRunner(slots=2)))
     for name in "abc":

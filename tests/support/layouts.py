@@ -2,8 +2,12 @@
 
 import contextlib
 import itertools
+import os
+import runpy
 import time
 from dataclasses import replace
+
+import numpy
 
 from tests.support.engines import Pair, prompt
 from tests.support.published import write_published
@@ -63,6 +67,15 @@ def write_tiny(folder, name):
     return {"model": str(write_family(folder, name))}
 
 
+def round_rows_alike(folder, monkeypatch):
+    """numpy's BLAS, unlike a GPU, rounds a row by its place in the tile. So no rank's interpreter may use it."""
+    plain = 'lambda a, b, dtype: numpy.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))'
+    (folder / "sitecustomize.py").write_text(f"import numpy; numpy.matmul = {plain}")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setattr(numpy, "matmul", numpy.matmul)
+    runpy.run_path(str(folder / "sitecustomize.py"))
+
+
 class Node:
     """An executor with its connectors, on which any number of workers can be made in turn."""
 
@@ -111,14 +124,20 @@ class LinkedPair(Pair):
 
     def serve(self, requests):
         """Each one's tokens, logprobs and prompt logprobs."""
+        self.submit(requests)
+        return self.wait(len(requests))
+
+    def submit(self, requests):
         for request, number in zip(requests, _numbers):
             self.open(m.Job(str(number), *request, arrival=number))
+
+    def wait(self, count):
         deadline = time.monotonic() + 150
         while self.jobs or any(worker.held() or _is_saving(worker) for worker in self.workers):
             assert time.monotonic() < deadline
             self.step()
             time.sleep(0.001 * all(worker.engine.idle for worker in self.workers))
-        answers = list(self.answers.values())[-len(requests) :]
+        answers = list(self.answers.values())[-count:]
         assert all(answer.finish for answer in answers)
         return [(answer.tokens, answer.logprobs, answer.outputs[0].prompt_logprobs) for answer in answers]
 
