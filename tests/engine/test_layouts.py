@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import shutil
 import time
 from collections import Counter
@@ -12,7 +11,16 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.clusters import wait_for
-from tests.support.layouts import MODES, PLAIN, LinkedPair, Node, open_node, round_rows_alike, write_tiny
+from tests.support.layouts import (
+    MODES,
+    PLAIN,
+    LinkedPair,
+    Node,
+    open_node,
+    round_rows_alike,
+    run_in_other_ranks,
+    write_tiny,
+)
 from tests.support.runners import admit, generate, logits_of, open_runner, oracle_logits, some_tokens
 from tests.support.tiny_drafts import write_dspark, write_eagle3
 from tests.support.tiny_families import edit_config
@@ -115,11 +123,10 @@ def test_int8_kv_crosses_between_unlike_layouts(tiny, name):
 @pytest.mark.long
 def test_no_data_parallel_rank_takes_more_than_the_cap_while_its_worker_is_busy(tiny, tmp_path, monkeypatch):
     code = "from twostroke.engine.executor import pieces; pieces.LEAST_BYTES_IN_FLIGHT = 1"
-    (tmp_path / "sitecustomize.py").write_text(code)  # so the other rank's cap is one step's KV
+    run_in_other_ranks(code, tmp_path, monkeypatch)  # so their cap is one step's KV
     flags, requests = tiny("dense")[0], [(some_tokens(400, seed), PLAIN[0][1]) for seed in range(4)]
     prefill = Node(**flags)
     expected = LinkedPair(prefill).serve(requests)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with open_node(**flags, **MODES["DP"], tp=2) as decode:
         pair, sent = LinkedPair(decode, prefill), Counter()
         on_transfer = pair.prefill.on_transfer

@@ -54,24 +54,30 @@ HOOKED = [
 _numbers = itertools.count()
 
 
-def write_tiny(folder, name):
+def write_tiny(folder, name, **changes):
     """The model and its draft, as settings. Each has heads and experts enough for 4 ranks."""
     if name == "dense":
-        model = write_model(folder / "model")
+        model = write_model(folder / "model", **changes)
         return {"model": str(model), "draft": str(write_head(folder / "head", model))}
     if name == "qwen3.5":
-        return {"model": str(write_family(folder, "qwen3_5_moe_text", num_experts=8))}
+        return {"model": str(write_family(folder, "qwen3_5_moe_text", num_experts=8, **changes))}
     if name == "v4":
         sizes = DSPARK | {"o_groups": 4, "n_routed_experts": 8, "compress_rate_hca": 128}
-        return {"model": str(write_published(folder, "DeepSeek-V4", **sizes)[0])}
-    return {"model": str(write_family(folder, name))}
+        return {"model": str(write_published(folder, "DeepSeek-V4", **sizes | changes)[0])}
+    return {"model": str(write_family(folder, name, **changes))}
+
+
+def run_in_other_ranks(code, folder, monkeypatch):
+    """At the start of each process from now on."""
+    with open(folder / "sitecustomize.py", "a") as file:
+        print(code, file=file)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def round_rows_alike(folder, monkeypatch):
     """numpy's BLAS, unlike a GPU, rounds a row by its place in the tile. So no rank's interpreter may use it."""
     plain = 'lambda a, b, dtype: numpy.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))'
-    (folder / "sitecustomize.py").write_text(f"import numpy; numpy.matmul = {plain}")
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    run_in_other_ranks(f"import numpy; numpy.matmul = {plain}", folder, monkeypatch)
     monkeypatch.setattr(numpy, "matmul", numpy.matmul)
     runpy.run_path(str(folder / "sitecustomize.py"))
 
