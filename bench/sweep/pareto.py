@@ -10,6 +10,8 @@ from twostroke.bench.load.measure import Result
 from twostroke.bench.load.report import figure, print_table, share
 
 MIN_FRONT_POINTS = 5
+LOG_SPAN = 20  # of an axis's largest value over its smallest, beyond which a linear scale heaps points up
+LEGEND_CHARACTERS = 130  # in a line across the page, with 8 for each entry's marker
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,18 @@ def fronts(points: Sequence[Point], axis: Axis) -> dict[str, list[Point]]:
 
 
 def warnings(points: Sequence[Point]) -> list[str]:
-    return [
-        f"the {mode}-acceptance front against {axis.title.partition(' (')[0].lower()} has only {len(found)} points; "
-        f"a curve needs {MIN_FRONT_POINTS}, so add concurrencies"
-        for axis in AXES
-        for mode, found in fronts(points, axis).items()
-        if len(found) < MIN_FRONT_POINTS
-    ]
+    lines = []
+    for axis in AXES:
+        for mode, found in fronts(points, axis).items():
+            if len(found) >= MIN_FRONT_POINTS:
+                continue
+            measured = sum(point.synthetic == (mode == "synthetic") for point in points)
+            if measured < MIN_FRONT_POINTS:
+                cause = f"only {len(found)} points; a curve needs {MIN_FRONT_POINTS}, so add concurrencies"
+            else:
+                cause = f"only {len(found)} of the {measured} measured points; the others are beaten on both axes"
+            lines.append(f"the {mode}-acceptance front against {axis.title.partition(' (')[0].lower()} has {cause}")
+    return lines
 
 
 def print_points(points: Sequence[Point]) -> None:
@@ -130,6 +137,7 @@ def print_points(points: Sequence[Point]) -> None:
 
 def draw(points: Sequence[Point], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     page = Figure(figsize=(11, 4.8), dpi=110, layout="constrained")
     page.suptitle(_literal(title))
@@ -155,7 +163,14 @@ def draw(points: Sequence[Point], title: str, path: Path) -> None:
                 panel.annotate(point.concurrency, (x, y), (4, 4), textcoords="offset points", fontsize=8, color=color)
         panel.set_xlabel(axis.title)
         panel.margins(0.08)
-        panel.set_xlim(left=0)
+        placed = [value for point in points if (value := axis.value(point)) is not None]
+        if 0 < LOG_SPAN * min(placed, default=0) < max(placed, default=0):
+            panel.set_xscale("log")
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.xaxis.set_minor_formatter(NullFormatter())
+        else:
+            panel.set_xlim(left=0)
         panel.grid(alpha=0.3)
     panels[0].set_ylim(0, 1.1 * max(point.height for point in points) or 1)
     counted = "Input and output tokens/s" if traces else "Output tokens/s"
@@ -164,7 +179,7 @@ def draw(points: Sequence[Point], title: str, path: Path) -> None:
         handles.values(),
         handles.keys(),
         loc="outside lower center",
-        ncols=min(len(handles), 5),
+        ncols=max(1, min(len(handles), LEGEND_CHARACTERS // (8 + max(map(len, handles))))),
         frameon=False,
         title="Numbers are concurrent streams",
         title_fontsize=8,

@@ -16,4 +16,4 @@ def read_recipe(name):
 
 def write_tiny_v4(folder):
     """Stored as DeepSeek-V4-Pro-0813 is: FP4 experts, FP8 elsewhere, and DSpark with a block of 5."""
-    return Path(write_tiny(folder, "v4")["model"])
+    return Path(write_tiny(folder.with_name(f"{folder.name}-parts"), "v4")["model"]).rename(folder)

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.hosts, pytest.mark.timeout(1800)]
 
 RANKS, STREAMS = 4, 8  # of the recipe for one here
 GOLDEN_LENGTH = {6: 3.77, 3: 3.01}
+RESUMED_TOKENS = 128  # a second turn shares some 180 tokens with the first, and V4 resumes only at multiples of 128
 KEPT = REPOSITORY / "build/recipe"
 
 
@@ -76,7 +77,7 @@ def test_the_recipe_runs_in_miniature(boot, tmp_path):
         assert point["spec_decode_acceptance_length"] == pytest.approx(golden, rel=0.03), point["arm"]
         draft = point["draft"]
         assert draft["kind"] == "dspark" and draft["stored_precision"] and draft["running_precision"]
-        assert point["cache_hit_rate"] > 0
+        assert point["total_cached_tokens"] == RESUMED_TOKENS * point["completed"] // 2, point["arm"]
     print(f"The draft is stored as {draft['stored_precision']}, and runs as {draft['running_precision']}")
     (checked,) = (result for result in results if "accuracy" in result)
     assert checked["acceptance"] == "real" and checked["completed"] == 8
