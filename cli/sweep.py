@@ -1,6 +1,5 @@
 """`twostroke sweep`."""
 
-import contextlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -34,31 +33,16 @@ def sweep(
     from twostroke.bench.load import report
     from twostroke.bench.sweep import pareto
     from twostroke.bench.sweep.file import check_models, read_sweep
-    from twostroke.bench.sweep.run import origins, plan, public_values, run
+    from twostroke.bench.sweep.run import origins, plan, run
     from twostroke.cluster import files
 
     if gpu_memory is not None and not check:
         raise UserError("--gpu-memory goes with --check; a run fills the GPUs that it finds")
-    gpu_bytes = None if gpu_memory is None else _gpu_bytes(gpu_memory)
-    try:
-        described = read_sweep(file)
-    except UserError:
-        if check:  # what the ranks need can be told before the prompts are at hand
-            with contextlib.suppress(UserError):
-                _print_needs(read_sweep(file, prompts=False), gpu_bytes)
-        raise
+    if check:
+        return _check(file, gpu_memory)
+    described = read_sweep(file)
     check_models(described)
     measurements = plan(described)
-    if check:
-        too_large = _print_needs(described, gpu_bytes)
-        for each in measurements:
-            load = (
-                f"{each.options.num_prompts} prompts of {each.options.workload}" if each.options else each.arm.accuracy
-            )
-            print(f"{each.label}: {load}; {dict(sorted(public_values(each.settings).items()))}")
-        if too_large:
-            raise UserError(f"these arms don't fit GPUs of {gpu_memory}: {'; '.join(too_large)}")
-        return
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         _warn("no plot without matplotlib: pip install matplotlib, and the same command draws the saved results")
@@ -86,6 +70,35 @@ def sweep(
     if missing := sum(result is None for _, result in done):
         _warn(f"{missing} of {len(done)} runs failed; the same command tries them again")
         raise typer.Exit(1)
+
+
+def _check(file: Path, gpu_memory: str | None) -> None:
+    """The models are checked even while the prompts are not at hand, and all that is wrong is told together."""
+    from twostroke.bench.sweep.file import check_models, read_sweep
+    from twostroke.bench.sweep.run import plan, public_values
+
+    gpu_bytes = None if gpu_memory is None else _gpu_bytes(gpu_memory)
+    problems = []
+    try:
+        described = read_sweep(file)
+    except UserError as error:
+        problems.append(str(error))
+        try:
+            described = read_sweep(file, prompts=False)
+        except UserError:
+            raise error from None
+    try:
+        check_models(described)
+        too_large = _print_needs(described, gpu_bytes)
+    except UserError as error:
+        raise UserError("\n".join([*problems, str(error)])) from None
+    for each in () if problems else plan(described):
+        load = f"{each.options.num_prompts} prompts of {each.options.workload}" if each.options else each.arm.accuracy
+        print(f"{each.label}: {load}; {dict(sorted(public_values(each.settings).items()))}")
+    if too_large:
+        problems.append(f"these arms don't fit GPUs of {gpu_memory}: {'; '.join(too_large)}")
+    if problems:
+        raise UserError("\n".join(problems))
 
 
 def _gpu_bytes(text: str) -> int:

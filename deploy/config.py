@@ -46,6 +46,9 @@ def load_settings(config: files.AnyPath | None = None, flags: Mapping[str, Any] 
         raise UserError(f"the cluster secret must have at least {MIN_SECRET_LENGTH} characters")
     if values.get("slurm"):  # nobody reaches a compute node's loopback, and other jobs may share the node
         values = {"host": "::" if ":" in values.get("advertise", "") else "0.0.0.0", "port": 0} | values
+    # Unlike the other keywords, this one yields to a folder of that name.
+    if values.get("draft", "").lower() == "dspark" and not os.path.isdir(values["draft"]):
+        values["draft"] = "dspark"
     settings = Settings(**values)
     notes = [note for source in sources for note in source.notes()]
     if os.environ.get(vllm.KEY_VARIABLE) and not settings.api_key:

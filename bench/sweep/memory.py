@@ -1,6 +1,5 @@
 """What each rank of a sweep's arms needs, from the model's config files alone, and whether a GPU holds it."""
 
-from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -9,26 +8,18 @@ from rich.filesize import decimal
 from twostroke.bench.load.report import print_table
 from twostroke.checkpoint.config import Checkpoint
 from twostroke.cluster.errors import UserError
-from twostroke.cluster.pages import PAGE_TOKENS, pages_for
+from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.gpus import usable_gpus
 from twostroke.deploy.revisions import with_folders
 from twostroke.deploy.role import WORKER_ROLES
-from twostroke.engine.kv_cache.spec import State
-from twostroke.engine.kv_cache.storage import measure_pages
-from twostroke.engine.loader.inspection import inspect
-from twostroke.engine.loader.model_config import asked_pages, asked_slots, read_architecture
-from twostroke.engine.loader.runner_loader import GPU_STEP_TOKENS, MOST_AUTO_DRAFTS
-from twostroke.engine.models.spec import Architecture, MoESpec
+from twostroke.engine.loader import gpu_plan
+from twostroke.engine.loader.inspection import first_rank
+from twostroke.engine.loader.model_config import asked_slots, read_architecture
+from twostroke.engine.loader.runner_loader import CPU_STEP_TOKENS, GPU_STEP_TOKENS, MOST_AUTO_DRAFTS
 from twostroke.engine.runner.plan import Limits
-from twostroke.engine.runner.runner import layout_planner
 
-# For the driver, the graphs, the link and a step's smaller buffers. A launch measures these, and this cannot.
-SET_ASIDE = 3 * 10**9
-LEAST_TOKENS = 1024  # that a launch insists on, where no setting asks for more
-MOST_PAGES = 2**20  # as on a GPU
-
-_inspect = cache(inspect)
+_first_rank = cache(first_rank)
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,8 @@ class RankNeeds:
     layout: str
     weight_bytes: int
     kv_bytes_per_token: int
-    least_bytes: int  # the weights, the running requests' states, the smallest pool that serves, and `SET_ASIDE`
+    least_bytes: int  # the weights, the running requests' states, the smallest pool that serves, and a step's buffers
+    running: int  # requests of the whole worker, which a GPU lowers to the states that it has room for
     room_bytes: int | None = None  # within --gpu-memory-fraction
     kv_tokens: int | None = None  # that the whole worker then holds
 
@@ -62,44 +54,35 @@ def rank_needs(arm: str, settings: Settings, gpu_memory: int | None) -> list[Ran
 
 
 def _needs(arm: str, role: str, settings: Settings, gpu_memory: int | None) -> RankNeeds:
-    found = _inspect(replace(settings, max_running=1))
+    found = _first_rank(replace(settings, max_running=1, gpu_memory_fraction=1))  # one build for arms that are alike
+    loaded, kernels, weights = found.loaded, found.kernels, found.weight_bytes
     checkpoint = Checkpoint.open(settings.model, weights=False)
-    context, pools = checkpoint.max_model_len(settings.max_model_len), settings.layout().replicas
-    slots, schedule = asked_slots(settings), settings.draft_schedule
-    drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
-    limits = Limits(slots, settings.step_tokens or GPU_STEP_TOKENS, context, drafts, pages=0)
-    plan = layout_planner(found.rank_layers, None)
+    limits = _limits(settings, checkpoint.max_model_len(settings.max_model_len), loaded.most_drafts)
+    slot_bytes, replicas = loaded.slot_bytes(kernels, limits.drafts), settings.layout().replicas
+    if gpu_memory and slot_bytes:
+        left = gpu_plan.share_bytes(settings, gpu_memory) - weights
+        limits = replace(limits, slots=gpu_plan.affordable_slots(settings, left, slot_bytes))
 
-    states = sum(int(size) for spec, size in measure_pages(found.rank_layers).items() if isinstance(spec, State))
-    fixed = found.rank.weight_bytes + slots * states
+    fixed = weights + limits.slots * slot_bytes
     if settings.device == "cuda":
-        fixed += SET_ASIDE + _step_bytes(read_architecture(checkpoint), limits, found.draft, pools)
-
-    def total(pages: int) -> int:
-        return fixed + plan(replace(limits, pages=pages)).nbytes
-
-    if settings.kv_tokens:
-        least = asked_pages(settings)
-    else:
-        least = pages_for(context if settings.max_model_len else min(context, LEAST_TOKENS)) + 1
-    sizes = found.rank.weight_bytes, found.rank.kv_bytes_per_token, total(least)
-    needs = RankNeeds(arm, role, str(settings.layout()), *sizes)
+        fixed += gpu_plan.CONTEXT_BYTES + gpu_plan.SPARE_BYTES
+        fixed += gpu_plan.exchange_bytes(kernels, loaded, limits, replicas)
+        fixed += gpu_plan.estimate_working_bytes(read_architecture(checkpoint), loaded, limits, settings.layout())
+    pool_bytes, least = loaded.pool_bytes(kernels, limits), gpu_plan.least_pages(settings, limits.tokens)
+    sizes = weights, found.sizes.kv_bytes_per_token, fixed + pool_bytes(least)
+    needs = RankNeeds(arm, role, str(settings.layout()), *sizes, running=limits.slots * replicas)
     if not gpu_memory:
         return needs
     room = int(gpu_memory * settings.gpu_memory_fraction)
-    pages = least if settings.kv_tokens else bisect_right(range(1, MOST_PAGES), room, key=total)
-    return replace(needs, room_bytes=room, kv_tokens=pages * PAGE_TOKENS * pools)
+    pages = least if settings.kv_tokens else gpu_plan.affordable_pages(room - fixed, pool_bytes)
+    return replace(needs, room_bytes=room, kv_tokens=pages * PAGE_TOKENS * replicas)
 
 
-def _step_bytes(model: Architecture, limits: Limits, draft: str, replicas: int) -> int:
-    """The large buffers of a step on a GPU. `replicas` are the ranks that have requests of their own."""
-    logits = 4 * limits.rows * model.vocab * (2 if draft == "dspark" else 1)
-    if replicas == 1:
-        return logits
-    # The experts take the other ranks' rows too, and the first rank has every slot's tokens and logits for hooks.
-    picks = max((layer.mlp.picked + 3 for layer in model.layers if isinstance(layer.mlp, MoESpec)), default=0)
-    experts = 2 * (replicas - 1) * limits.rows * picks * model.hidden
-    return logits + experts + 4 * replicas * limits.slots * (limits.tokens + 3 * (limits.drafts + 1) * model.vocab)
+def _limits(settings: Settings, context: int, most_drafts: int) -> Limits:
+    schedule = settings.draft_schedule
+    drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
+    rows = settings.step_tokens or (GPU_STEP_TOKENS if settings.device == "cuda" else CPU_STEP_TOKENS)
+    return Limits(asked_slots(settings), max(rows, drafts + 1), context, min(drafts, most_drafts), pages=0)
 
 
 def print_needs(needs: list[RankNeeds]) -> None:
@@ -113,7 +96,8 @@ def print_needs(needs: list[RankNeeds]) -> None:
             *map(decimal, (each.weight_bytes, each.kv_bytes_per_token, each.least_bytes)),
         ]
         if each.room_bytes is not None:
-            row += [decimal(each.room_bytes), *(("yes", f"{each.kv_tokens:,}") if each.fits else ("NO", "-"))]
+            fitting = ("yes", f"{each.kv_tokens:,}", f"{each.running:,}")
+            row += [decimal(each.room_bytes), *(fitting if each.fits else ("NO", "-", "-"))]
         rows.append(row)
-    verdict = ("May use", "Fits", "Worker's KV tokens") if judged else ()
+    verdict = ("May use", "Fits", "Worker's KV tokens", "Running") if judged else ()
     print_table(("Arm", "Role", "Layout", "Weights", "KV a token", "A rank needs", *verdict), rows, text_columns=3)

@@ -1,7 +1,6 @@
-"""The part of loading that is a GPU's own: its precision, a KV pool that fills its memory, and its graphs."""
+"""The part of loading that is a GPU's own: its kernels, a KV pool that fills its memory, and its graphs."""
 
 import logging
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,10 +13,20 @@ from twostroke.cluster.errors import UserError
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import Ranks
-from twostroke.engine.loader.model_config import asked_pages, asked_slots
+from twostroke.engine.loader.gpu_plan import (
+    GIB,
+    GRAPH_BYTES,
+    SPARE_BYTES,
+    affordable_pages,
+    affordable_slots,
+    exchange_bytes,
+    gpu_precision,
+    least_pages,
+    least_tokens,
+    share_bytes,
+)
 from twostroke.engine.loader.model_loader import LoadedModel
-from twostroke.engine.runner.batch import slot_width
-from twostroke.engine.runner.plan import SCORED_ROWS, Limits
+from twostroke.engine.runner.plan import Limits
 from twostroke.engine.runner.runner import Runner
 from twostroke.engine.runner.warmup import common_steps, other_steps, run_dummy_steps
 from twostroke.kernels.gpu import GpuKernels
@@ -26,23 +35,10 @@ from twostroke.kernels.interface import Kernels
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
-CONTEXT_BYTES = 3 * GIB // 4  # the driver's and the libraries' own, which torch does not count
-SPARE_BYTES = GIB  # for later graphs, the link's buffers and logprobs
-MOST_PAGES = 2**20  # a tiny model would otherwise get more than the host can keep track of
-LEAST_TOKENS = 1024
-STATE_SHARE = 1 / 3  # of the memory that the weights leave, for the recurrent states of running requests
-GRAPH_BYTES = 64 * 2**10  # allowed for each layer in each graph that is captured at start-up
-
 
 def make_gpu_kernels(settings: Settings, stored: str, index: int | None) -> GpuKernels:
     """On the GPU with this index, or without one on the interpreter."""
-    if index is None and settings.activations == "bfloat16":
-        raise UserError("--activations bfloat16 is not supported by Triton's interpreter")
-    precision = "float32" if index is None else "float16" if stored == "float16" else "bfloat16"
-    precision = precision if settings.activations == "auto" else settings.activations
-    if settings.kv_dtype not in ("auto", "fp8", precision):
-        raise UserError(f"--kv-dtype {settings.kv_dtype} is not supported by the gpu kernels, which run in {precision}")
+    precision = gpu_precision(settings, stored, interpreted=index is None)
     return GpuKernels(_open_device(index), getattr(torch, precision), settings.reproducible, settings.kv_dtype == "fp8")
 
 
@@ -65,13 +61,12 @@ def count_pool_pages(
 ) -> int:
     """`memory` is with the weights loaded, and `working` the bytes that steps need beside them."""
     allowed = _allowed_bytes(settings, memory)
-    affordable = bisect_right(range(1, MOST_PAGES + 1), allowed - memory.held - working - SPARE_BYTES, key=pool_bytes)
-    least_tokens = tokens if settings.max_model_len else min(tokens, LEAST_TOKENS)
-    needed = asked_pages(settings) if settings.kv_tokens else -(-least_tokens // PAGE_TOKENS) + 1
+    affordable = affordable_pages(allowed - memory.held - working - SPARE_BYTES, pool_bytes)
+    needed = least_pages(settings, tokens)
     if affordable < needed:
         raise UserError(
             f"too little GPU memory: the weights take {memory.held / GIB:.1f} GiB, steps "
-            f"{(working + SPARE_BYTES) / GIB:.1f} and the KV of {settings.kv_tokens or least_tokens} tokens "
+            f"{(working + SPARE_BYTES) / GIB:.1f} and the KV of {least_tokens(settings, tokens)} tokens "
             f"{pool_bytes(needed) / GIB:.1f}, but this worker may use {max(allowed, 0) / GIB:.1f} of the GPU's "
             f"{memory.total / GIB:.1f} (--gpu-memory-fraction {settings.gpu_memory_fraction:g}; "
             f"{memory.free / GIB:.1f} GiB are free). {_advice(settings)}"
@@ -84,21 +79,17 @@ def _advice(settings: Settings) -> str:
     return f"Lower {lower} or --step-tokens, raise --gpu-memory-fraction or --tp, or on one GPU use --prefill 0"
 
 
-def count_slots(settings: Settings, memory: Memory, slot_bytes: int) -> int:
-    """Unlike a CPU, a GPU pays for the state of every slot, used or not."""
-    affordable = int(STATE_SHARE * (_allowed_bytes(settings, memory) - memory.held)) // slot_bytes
-    return min(max(affordable, 1), asked_slots(settings))
-
-
 def _allowed_bytes(settings: Settings, memory: Memory) -> int:
-    return min(int(settings.gpu_memory_fraction * memory.total) - CONTEXT_BYTES, memory.held + memory.free)
+    return min(share_bytes(settings, memory.total), memory.held + memory.free)
 
 
 def start_on_gpu(settings: Settings, kernels: Kernels, loaded: LoadedModel, limits: Limits, ranks: Ranks) -> Runner:
     """Give the runner as many pages as fit, and warm it. Every rank makes the same steps, in the same order."""
     assert isinstance(kernels, GpuKernels)
     if slot_bytes := loaded.slot_bytes(kernels, limits.drafts):
-        limits = replace(limits, slots=ranks.least(count_slots(settings, kernels.gpu.memory(), slot_bytes)))
+        memory = kernels.gpu.memory()
+        slots = affordable_slots(settings, _allowed_bytes(settings, memory) - memory.held, slot_bytes)
+        limits = replace(limits, slots=ranks.least(slots))
         log.info("up to %d running requests, each with %.0f MiB of state", limits.slots, slot_bytes / 2**20)
 
     def make_runner(pages: int) -> Runner:
@@ -109,12 +100,9 @@ def start_on_gpu(settings: Settings, kernels: Kernels, loaded: LoadedModel, limi
         if ranks.size == 1:  # ranks repeat some of the work and must agree on its bits, which timing would not ensure
             kernels.tune()
         working = _working_bytes(kernels, partial(make_runner, 1))
-    link = 4 * loaded.slot_bytes(kernels, 0)  # a last chunk has a snapshot and a live state, and is joined from copies
-    if ranks.layout.dp_attention:  # for hooks, the first rank has every slot's tokens, and copies of the logits
-        logits = 3 * (limits.slots * (limits.drafts + 1) + SCORED_ROWS) * loaded.model.vocab_size
-        working += 4 * ranks.size * (limits.slots * slot_width(limits) + logits)
+    working += exchange_bytes(kernels, loaded, limits, ranks.layout.replicas)
     pool_bytes = loaded.pool_bytes(kernels, limits)
-    pages = ranks.least(count_pool_pages(settings, kernels.gpu.memory(), working + link, pool_bytes, limits.tokens))
+    pages = ranks.least(count_pool_pages(settings, kernels.gpu.memory(), working, pool_bytes, limits.tokens))
 
     with status.phase("capturing graphs"):
         runner = make_runner(pages)

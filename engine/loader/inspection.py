@@ -14,6 +14,7 @@ from twostroke.checkpoint.folder import file_names
 from twostroke.checkpoint.hub import is_cached
 from twostroke.checkpoint.tensor_index import Stored, fingerprint, list_tensors, stored_bytes
 from twostroke.cluster.errors import UserError
+from twostroke.cluster.messages import Fingerprint
 from twostroke.cluster.pages import PAGE_TOKENS
 from twostroke.cluster.settings import Settings
 from twostroke.engine.distributed.collectives import ALONE, Ranks
@@ -22,12 +23,15 @@ from twostroke.engine.drafts.spec import DraftSpec
 from twostroke.engine.kv_cache.spec import State
 from twostroke.engine.kv_cache.storage import CachedLayer, measure_pages
 from twostroke.engine.loader.dry_run import HeaderWeights, SizingKernels, SizingLoader
+from twostroke.engine.loader.gpu_plan import gpu_precision
 from twostroke.engine.loader.model_config import Known, ModelConfig, read_architecture, read_model_config
-from twostroke.engine.loader.model_loader import draft_loader, is_own, make_draft, spare_tensors
+from twostroke.engine.loader.model_loader import LoadedModel, draft_loader, is_own, make_draft, spare_tensors
 from twostroke.engine.loader.runner_loader import check_kernel_flags
 from twostroke.engine.models.spec import Architecture
 from twostroke.engine.models.transformer import Transformer
 from twostroke.engine.models.weights import declared_dtype
+from twostroke.engine.runner.plan import Identity
+from twostroke.kernels.interface import Kernels
 
 WEIGHT_FILES = (".safetensors", ".bin", ".gguf")
 
@@ -46,14 +50,21 @@ class Inspection:
     whole: Sizes  # the weights as they are stored; the KV and state of the model without a draft
     rank: Sizes  # the first, which has the largest share, with its draft
     checked_tensors: int  # 0 without headers
-    rank_layers: Sequence[CachedLayer]  # that the sizes of `rank` are from
 
 
 @dataclass(frozen=True)
-class _Part:
+class SizedRank:
+    """A rank's model and draft. They hold no data, and serve only to be measured."""
+
+    loaded: LoadedModel
+    kernels: Kernels
     weight_bytes: int
-    packed_bytes: int  # of those
-    layers: Sequence[CachedLayer]
+    packed_bytes: tuple[int, int]  # of those, the target's and the draft's
+
+    @property
+    def sizes(self) -> Sizes:
+        model, draft = self.loaded.model, self.loaded.draft
+        return _sizes(self.weight_bytes, [*model.cached_layers, *(draft.cached_layers if draft else ())])
 
 
 def inspect(settings: Settings) -> Inspection:
@@ -61,13 +72,24 @@ def inspect(settings: Settings) -> Inspection:
     checkpoint, config, stored = _read(settings)
     folder, weights = checkpoint.folder, HeaderWeights(checkpoint.folder, stored)
     own = None if stored else own_draft(folder, config.target)  # it counts even where it isn't run
-    layers = _build(settings, config.target, own, weights, ALONE)[0].layers
+    layers = _build(settings, config.target, own, weights, ALONE).loaded.model.cached_layers
     whole = _sizes(stored_bytes(folder) if stored else int(sum(weights.sizes.values())), layers)
+    rank = _first_rank(settings, checkpoint, config, stored).sizes
+    return Inspection(checkpoint.config["model_type"], config.draft_kind, whole, rank, len(stored))
+
+
+def first_rank(settings: Settings) -> SizedRank:
+    """It has the largest share. Raises UserError where a launch would."""
+    return _first_rank(settings, *_read(settings))
+
+
+def _first_rank(
+    settings: Settings, checkpoint: Checkpoint, config: ModelConfig, stored: dict[str, Stored]
+) -> SizedRank:
+    if settings.device == "cuda":
+        gpu_precision(settings, str(declared_dtype(checkpoint.folder, torch.float32)).removeprefix("torch."))
     first = Ranks(0, settings.layout(), exact=settings.reproducible or settings.device != "cuda")
-    parts = _build(settings, config.target, config.draft, HeaderWeights(folder, stored), first)
-    rank_layers = [layer for part in parts for layer in part.layers]
-    rank = _sizes(sum(part.weight_bytes for part in parts), rank_layers)
-    return Inspection(checkpoint.config["model_type"], config.draft_kind, whole, rank, len(stored), rank_layers)
+    return _build(settings, config.target, config.draft, HeaderWeights(checkpoint.folder, stored), first)
 
 
 def packed_bytes(settings: Settings, on_gpu: bool) -> tuple[int, int]:
@@ -76,8 +98,7 @@ def packed_bytes(settings: Settings, on_gpu: bool) -> tuple[int, int]:
     checkpoint, config, stored = _read(settings)
     guess = math.inf if settings.load_format == "dummy" else 2  # some configs say float32 of weights in 16 bits
     weights = HeaderWeights(checkpoint.folder, stored)
-    target, *draft = _build(settings, config.target, config.draft, weights, ALONE, guess)
-    return target.packed_bytes, sum(part.packed_bytes for part in draft)
+    return _build(settings, config.target, config.draft, weights, ALONE, guess).packed_bytes
 
 
 def _read(settings: Settings) -> tuple[Checkpoint, ModelConfig, dict[str, Stored]]:
@@ -104,7 +125,7 @@ def _build(
     weights: HeaderWeights,
     ranks: Ranks,
     most_guessed_bytes: float = math.inf,
-) -> list[_Part]:
+) -> SizedRank:
     """One rank's target, and its draft if there is one."""
     wide = settings.device != "cuda" and declared_dtype(weights.folder, torch.float32) == torch.float32
     usual = torch.float32 if wide else torch.float16
@@ -112,22 +133,22 @@ def _build(
     kernels = SizingKernels(kv_dtype, on_gpu=settings.device == "cuda")
     kernels.most_guessed_bytes = most_guessed_bytes
     if settings.device == "cuda" and settings.activations != "float32":
-        kernels.most_bytes = 2
+        kernels.most_bytes, kernels.dtype = 2, torch.float16
     load = SizingLoader(kernels, weights, ranks, target.hidden, target.eps, 1, settings.quantize)
     model = Transformer(load, target)
     weights.refuse_leftovers(spare_tensors(weights, target.draft_prefixes))
-    first = _Part(load.rank_bytes(), load.packed_bytes(), model.cached_layers)
+    size, packed, identity = load.rank_bytes(), load.packed_bytes(), Identity(Fingerprint({}), {})
     if draft is None:
-        return [first]
+        return SizedRank(LoadedModel(model, None, identity), kernels, size, (packed, 0))
     weights.asked.clear()
     load.packed.clear()
     at_hand = os.path.isdir(settings.draft) and is_cached(settings.draft)
     head = weights if is_own(draft) else HeaderWeights(draft.folder, _headers(draft.folder) if at_hand else {})
     load_head, unused, _ = draft_loader(settings, target, draft, load, head)
-    layers = make_draft(load_head, draft, model).cached_layers
+    loaded = LoadedModel(model, make_draft(load_head, draft, model), identity, draft.most_drafts)
     head.refuse_leftovers(unused)
     assert isinstance(load_head, SizingLoader)
-    return [first, _Part(load_head.rank_bytes(), load_head.packed_bytes(), layers)]
+    return SizedRank(loaded, kernels, size + load_head.rank_bytes(), (packed, load_head.packed_bytes()))
 
 
 def _sizes(weight_bytes: int, layers: Sequence[CachedLayer]) -> Sizes:

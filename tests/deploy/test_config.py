@@ -55,6 +55,9 @@ def test_flags_override_the_environment_which_overrides_the_file(load, monkeypat
         ("port: ' 81 '", "port", 81),
         ("device: CPU", "device", "cpu"),
         ("draft: None", "draft", "none"),
+        ("draft: DSpark", "draft", "dspark"),
+        ("draft: MTP", "draft", "mtp"),
+        ("acceptance: Golden\ndraft_length: 3", "acceptance", "golden"),
         ("quantize: none", "quantize", None),
         ("thinking: on", "thinking", "on"),
         ("thinking: false", "thinking", "off"),
@@ -105,6 +108,12 @@ def test_values_as_people_write_them(load, text, name, value):
 def test_a_bad_config_names_the_setting(load, text, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(text)
+
+
+def test_a_draft_s_folder_may_be_named_dspark(load, tmp_path, monkeypatch):
+    (tmp_path / "DSpark").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load("draft: DSpark").draft == "DSpark"
 
 
 def test_secrets_are_read_from_a_file_and_never_shown(load, tmp_path):

@@ -13,11 +13,12 @@ from tests.support.recipes import RECIPES, read_recipe, write_tiny_v4
 from tests.support.tiny_families import write_family
 from twostroke.bench.sweep import run
 from twostroke.bench.sweep.file import read_sweep
-from twostroke.bench.sweep.memory import SET_ASIDE, rank_needs
+from twostroke.bench.sweep.memory import rank_needs
 from twostroke.cli.main import app
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.slurm.cluster import nodes_needed
+from twostroke.engine.loader.gpu_plan import CONTEXT_BYTES, GRAPH_BYTES, ROW_WIDTHS, SPARE_BYTES
 from twostroke.golden import lookup
 
 GB = 10**9
@@ -63,7 +64,8 @@ def test_a_rank_s_needs_are_those_of_arithmetic(llama):
     for needs, ranks in ((prefill, 2), (decode, 4)):
         assert needs.kv_bytes_per_token == KV_A_TOKEN // ranks
         assert 15.0 * GB / ranks < needs.weight_bytes <= 15.02 * GB / ranks + 1.06 * GB  # with the embedding
-        rest = needs.weight_bytes + SET_ASIDE + 4096 * 128256 * 4  # and a step's logits
+        step = 4096 * (4 * 128256 + 2 * ROW_WIDTHS * 4096)  # its logits and activations
+        rest = needs.weight_bytes + CONTEXT_BYTES + SPARE_BYTES + step + 48 * 32 * GRAPH_BYTES
         assert needs.least_bytes == pytest.approx(rest + 8192 * needs.kv_bytes_per_token, rel=1e-3)
         assert needs.kv_tokens == pytest.approx((72 * GB - rest) / needs.kv_bytes_per_token, abs=48)
 
@@ -94,6 +96,28 @@ def test_check_tells_the_needs_of_the_v4_recipe_before_its_traces_are_at_hand(tm
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     shown, error = check(tmp_path / "recipe.yaml", "--gpu-memory", "288GB")
     assert shown.count(" yes ") == 8 and "traces" in error
+
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"max_model_len": "1M"}))
+    error = check(tmp_path / "recipe.yaml")[1]
+    assert "traces" in error and "--max-model-len" in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("draft: MTP", "has no MTP layer"),
+        ("tool_call_parser: Hermez", "--tool-call-parser must be one of"),
+        ("reasoning_parser: thought", "--reasoning-parser must be one of"),
+        ("chat_template: missing.jinja", "missing.jinja"),
+        ("rank_hosts: 'other:29000'", "started by hand"),
+        ("kv_dtype: float32", "not supported by the gpu kernels"),
+        ("tp: 64", "too many ranks"),
+    ],
+)
+def test_check_refuses_what_a_launch_would(llama, tmp_path, setting, cause):
+    path = tmp_path / "sweep.yaml"
+    path.write_text(f"model: {llama.model}\ndraft: none\nconcurrency: 1\narms: [{{{setting}}}]")
+    assert cause in check(path, "--gpu-memory", "80GB")[1]
 
 
 @pytest.mark.long
