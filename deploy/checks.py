@@ -6,7 +6,7 @@ import socket
 from dataclasses import replace
 
 from twostroke.checkpoint.config import Checkpoint
-from twostroke.cluster import addresses, files
+from twostroke.cluster import addresses
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.fit import check_fit
@@ -20,17 +20,6 @@ def check_settings(settings: Settings) -> str:
     if not settings.model:
         raise UserError("no model: give MODEL, a Hugging Face name or a folder, or `model:` in the --config file")
     return lookup.resolve(settings).label
-
-
-def check_chat_flags(settings: Settings) -> None:
-    """What a router would refuse of them, as far as that needs no tokenizer."""
-    if settings.chat_template is not None:
-        files.read_text(settings.chat_template)
-    parsers = settings.tool_call_parser.lower(), settings.reasoning_parser.lower()
-    if parsers != ("auto", "auto"):
-        from twostroke.router.api.chat.probe import chosen_parsers  # slow to import
-
-        chosen_parsers(*parsers, [])
 
 
 def check_port(host: str, port: int) -> None:

@@ -89,7 +89,8 @@ def _arm(own: dict[str, Any], shared: dict[str, Any], folder: Path, source: str,
     flags = config.parse_values({key: value for key, value in merged.items() if key not in _ARM_KEYS}, source)
     settings = config.load_settings(None, flags)
     checks.check_settings(settings)
-    checks.check_chat_flags(settings)
+    if settings.chat_template is not None:
+        files.read_text(settings.chat_template)
     if settings.rank_hosts:
         raise UserError("rank_hosts is for a worker that is started by hand; `ray` and `slurm` choose the hosts")
     if settings.draft.startswith((".", "/")) and not Path(settings.draft).is_dir():

@@ -9,7 +9,7 @@ from twostroke.cluster.parallel import ParallelLayout
 from twostroke.cluster.settings import Settings
 from twostroke.engine.loader.model_config import asked_pages, asked_slots
 from twostroke.engine.loader.model_loader import LoadedModel
-from twostroke.engine.models.spec import Architecture, MoESpec
+from twostroke.engine.models.spec import Architecture, AttentionSpec, MoESpec
 from twostroke.engine.runner.batch import slot_width
 from twostroke.engine.runner.plan import SCORED_ROWS, Limits
 from twostroke.kernels.interface import Kernels
@@ -20,7 +20,8 @@ SPARE_BYTES = GIB  # for later graphs, the link's buffers and logprobs
 MOST_PAGES = 2**20  # a tiny model would otherwise get more than the host can keep track of
 LEAST_TOKENS = 1024
 GRAPH_BYTES = 64 * 2**10  # allowed for each layer in each graph that is captured at start-up
-ROW_WIDTHS = 85  # a row's activations and scratch, in hidden states: fitted to launches of Qwen3.5 and DeepSeek-V4
+# A row's activations and scratch, in hidden states: fitted to launches of Llama, and of Qwen3.5 and DeepSeek-V4.
+PLAIN_ROW_WIDTHS, ROW_WIDTHS = 35, 85
 STATE_SHARE = 1 / 3  # of the memory that the weights leave, for the recurrent states of running requests
 
 
@@ -71,7 +72,8 @@ def exchange_bytes(kernels: Kernels, loaded: LoadedModel, limits: Limits, replic
 def estimate_working_bytes(model: Architecture, loaded: LoadedModel, limits: Limits, layout: ParallelLayout) -> int:
     """What a launch measures with its trial steps, for a host that can't run them."""
     copies = 2 if loaded.draft and loaded.draft.kind == "dspark" else 1
-    logits, widths = 4 * copies * limits.rows * model.vocab, ROW_WIDTHS
+    plain = all(isinstance(layer.attention, AttentionSpec) for layer in model.layers)
+    logits, widths = 4 * copies * limits.rows * model.vocab, PLAIN_ROW_WIDTHS if plain else ROW_WIDTHS
     picks = max((layer.mlp.picked for layer in model.layers if isinstance(layer.mlp, MoESpec)), default=0)
     if picks and layout.dp_attention:  # the experts take the rows of all ranks
         widths += layout.replicas * (2 * picks + 6 if layout.expert_parallel else picks + 5)

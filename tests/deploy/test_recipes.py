@@ -18,7 +18,7 @@ from twostroke.cli.main import app
 from twostroke.cluster.errors import UserError
 from twostroke.cluster.settings import Settings
 from twostroke.deploy.slurm.cluster import nodes_needed
-from twostroke.engine.loader.gpu_plan import CONTEXT_BYTES, GRAPH_BYTES, ROW_WIDTHS, SPARE_BYTES
+from twostroke.engine.loader.gpu_plan import CONTEXT_BYTES, GRAPH_BYTES, PLAIN_ROW_WIDTHS, SPARE_BYTES
 from twostroke.golden import lookup
 
 GB = 10**9
@@ -64,7 +64,7 @@ def test_a_rank_s_needs_are_those_of_arithmetic(llama):
     for needs, ranks in ((prefill, 2), (decode, 4)):
         assert needs.kv_bytes_per_token == KV_A_TOKEN // ranks
         assert 15.0 * GB / ranks < needs.weight_bytes <= 15.02 * GB / ranks + 1.06 * GB  # with the embedding
-        step = 4096 * (4 * 128256 + 2 * ROW_WIDTHS * 4096)  # its logits and activations
+        step = 4096 * (4 * 128256 + 2 * PLAIN_ROW_WIDTHS * 4096)  # its logits and activations
         rest = needs.weight_bytes + CONTEXT_BYTES + SPARE_BYTES + step + 48 * 32 * GRAPH_BYTES
         assert needs.least_bytes == pytest.approx(rest + 8192 * needs.kv_bytes_per_token, rel=1e-3)
         assert needs.kv_tokens == pytest.approx((72 * GB - rest) / needs.kv_bytes_per_token, abs=48)
@@ -106,8 +106,8 @@ def test_check_tells_the_needs_of_the_v4_recipe_before_its_traces_are_at_hand(tm
     ("setting", "cause"),
     [
         ("draft: MTP", "has no MTP layer"),
-        ("tool_call_parser: Hermez", "--tool-call-parser must be one of"),
-        ("reasoning_parser: thought", "--reasoning-parser must be one of"),
+        ("tool_call_parser: Hermez", "--tool-call-parser is not supported"),
+        ("reasoning_parser: thought", "--reasoning-parser is not supported"),
         ("chat_template: missing.jinja", "missing.jinja"),
         ("rank_hosts: 'other:29000'", "started by hand"),
         ("kv_dtype: float32", "not supported by the gpu kernels"),
