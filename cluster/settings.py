@@ -93,7 +93,7 @@ class Settings:
     step_tokens: int | None = flag(None, ENGINE, "Most token rows in one step. Default: by device.", low=1)
     overlap: Literal["auto", "on", "off"] = flag("auto", ENGINE, "Plan the next step while the current one runs.")
 
-    draft: str = flag("auto", DRAFTS, "auto, none, lookup, mtp, or a draft's folder or Hugging Face name.")
+    draft: str = flag("auto", DRAFTS, "auto, none, lookup, mtp, dspark, or a draft's folder or Hugging Face name.")
     draft_length: str = flag("auto", DRAFTS, "auto, a length, or lengths by concurrency such as 1-16:6,17-:3.")
     draft_quantize: Literal["int8", "int4", "fp8"] | None = flag(
         None, DRAFTS, "Quantize the draft. Default: as stored; a smaller model is int8 beside --quantize."
