@@ -98,7 +98,10 @@ class Line:
 
     def close(self) -> None:
         with self._sending:
-            self._socket.close(linger=1000)
+            if not self._socket.closed:
+                # An event for a monitor whose reader has gone would block ZMQ's thread, and all sockets, for good.
+                self._socket.disable_monitor()
+                self._socket.close(linger=1000)
 
     def _watch(self, events: Socket, on_lost: Callable[[str], None], deadline: float) -> None:
         reason, connected = None, False
@@ -111,8 +114,9 @@ class Line:
                     reason = "is gone" if connected else "hung up; has it the same cluster secret?"
                 elif not connected and time.monotonic() > deadline:
                     reason = "does not answer"
-        if reason and not self._socket.closed:
+            was_closed = self._socket.closed
             self.close()  # or it would connect to whatever binds that port next
+        if reason and not was_closed:
             on_lost(reason)
 
 
