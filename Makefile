@@ -80,7 +80,7 @@ test-gpu: ## Test the kernels, the engine and whole clusters on a GPU
 bench-gpu: ## Benchmark a GPU, on random weights
 	$(GPU_PYTHON) scripts/gpu.py bench $(ARGS)
 
-compile-gpu: $(VENV)/.installed-test ## Compile every Triton kernel for every GPU, without one
+compile-gpu: $(VENV)/.installed-test ## Compile every Triton kernel for every GPU, and run the other long GPU checks, without a GPU
 	$(BIN)/python -m pytest -q -m long tests/gpu $(ARGS)
 
 bench-peers: $(VENV)/.installed-test ## Benchmark beside llama.cpp and vLLM
