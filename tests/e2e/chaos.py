@@ -68,6 +68,7 @@ class Report:
     bystanders: list = field(
         default_factory=list
     )  # streams on other routers: their longest pauses until the next fault
+    newcomers: list = field(default_factory=list)  # of those that began after the fault, the wait for a first event
     background: int = 0
     broken: int = 0
     refused: int = 0
@@ -97,6 +98,9 @@ class Report:
             median, longest = statistics.median(pauses), max(pauses)
             lines.append(f"{len(pauses)} ran on another meanwhile")
             lines.append(f"  longest pause: median {median:.2f} s, longest {longest:.2f} s (limit {BYSTANDER_PAUSE} s)")
+        if waits := self.newcomers:
+            median, longest = statistics.median(waits), max(waits)
+            lines.append(f"  {len(waits)} began meanwhile, and waited: median {median:.2f} s, longest {longest:.2f} s")
         return "\n".join(lines + [f"FAILED: {failure}" for failure in self.failures[:10]])
 
 
@@ -153,11 +157,11 @@ class Clients:
                     return None
             else:
                 report.longest_pause = max(report.longest_pause, answer.longest_pause())
-                report.bystanders += [
-                    answer.longest_pause(router.when - FLOWING, router.next_fault_at)
-                    for router in meanwhile
-                    if router.alone
-                ]
+                for router in report.struck:
+                    if router.alone and began < router.next_fault_at and answer.heard_at:
+                        report.bystanders.append(answer.longest_pause(router.when - FLOWING, router.next_fault_at))
+                        if began > router.when:
+                            report.newcomers.append(min(answer.heard_at[0], router.next_fault_at) - began)
         if answer.error or answer.content != expected.content:
             return f"{path} with seed {body['seed']}: {answer.error or 'another answer'}"
         return None

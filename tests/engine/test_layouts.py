@@ -138,10 +138,11 @@ def test_no_data_parallel_rank_takes_more_than_the_cap_while_its_worker_is_busy(
         pair.prefill.on_transfer, pair.workers = count, [pair.prefill]
         pair.submit(requests)
         wait_for(lambda: pair.step() or (pair.prefill.engine.idle and len(pair.prefill.held()) <= 2), interval=0.001)
-        time.sleep(0.5)
-        pair.step()
         cap = decode.executor.layout.crossing_bytes(decode.executor.limits.rows)
-        assert cap <= sent[1] < 2.2 * cap and sent[0] > 8 * cap
+        wait_for(lambda: pair.step() or (sent[1] >= cap and sent[0] > 8 * cap), interval=0.001)
+        time.sleep(0.5)  # for any more to show
+        pair.step()
+        assert sent[1] < 2.2 * cap
         pair.workers.insert(0, pair.decode)
         assert pair.wait(len(requests)) == expected
 

@@ -57,7 +57,7 @@ class Loader:
         self._cache, self._device, self._capacity, self._clock = cache, device, capacity, clock
         self._sources = {each.name: _Source(each, stats[each.name]) for each in connectors}
         self._asking: set[Visit] = set()  # these wait for a lookup
-        self._loading: dict[Visit, list[tuple[TierName, list[PageKey], Tensor]]] = {}  # with what came before its pages
+        self._loading: dict[Visit, list[tuple[TierName, _Read, Tensor]]] = {}  # with what came before its pages
         self._seconds, self._tokens = FIRST_TOKEN_SECONDS, 1.0  # moving sums
         # A tier is late only by this, since its answers lie unread while a step runs.
         self._polled_at = clock()
@@ -106,8 +106,8 @@ class Loader:
         """The request has got pages for what `extend` found lacking."""
         visit.empty = {self._cache.key(visit.kv, place): visit.kv.tables[place[0]][place[1]] for place in lacking}
         arrived, self._loading[visit] = self._loading[visit], []
-        for name, keys, payload in arrived:
-            self._unpack(visit, name, keys, payload)
+        for name, read, payload in arrived:
+            self._unpack(visit, name, read.order.keys, payload)
         self._submit_queued()
 
     def is_filled(self, visit: Visit) -> bool | None:
@@ -154,7 +154,7 @@ class Loader:
             if visit.empty is not None:
                 self._unpack(visit, name, keys, payload)
             elif visit in self._loading:
-                self._loading[visit].append((name, keys, payload))
+                self._loading[visit].append((name, read, payload))
 
     def go_on(self) -> bool:
         """After all results: order more reads, and give up on those that are late. True if any was."""
@@ -195,7 +195,7 @@ class Loader:
         for source in (source for source in self._sources.values() if source.queued):
             moving = sum(read.size for read in source.moving)
             # Not by the payloads, which have only the first rank's part.
-            kept = sum(size_of(self._cache.layout, keys) for own in self._loading.values() for _, keys, _ in own)
+            kept = sum(read.size for arrived in self._loading.values() for _, read, _ in arrived)
             queued, source.queued = source.queued, deque()
             for read in queued:
                 if moving + kept * (read.visit.empty is None) < self._capacity:

@@ -219,11 +219,12 @@ class BackgroundResponses:
     def _submit(self, run: _Run, plan: Plan) -> Stream:
         run.check()
         lease, output = run.lease, tokens_of(bytes(run.lease.log))
-        logger.info("%s is taken over at token %d", lease.id, len(output))
-        self._dispatcher.count("taken_over")
         # Workers may still hold the job of the last owner, under its name.
         sequence = dataclasses.replace(plan.sequence, id=f"{lease.id}.{new_owner()}", output=output)
-        return run.attach(self._dispatcher.submit([sequence]))
+        stream = self._dispatcher.submit([sequence])
+        logger.info("%s is taken over at token %d", lease.id, len(output))
+        self._dispatcher.count("taken_over")
+        return run.attach(stream)
 
     def _leave(self, lease: Lease, code: str) -> None:
         logger.info("%s is left to another router (%s)", lease.id, code)
