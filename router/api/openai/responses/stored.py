@@ -60,8 +60,9 @@ class StoredResponses:
         settings = model.settings
         # What a router knows of its model without a worker. A takeover also compares the weights.
         identity = [model.name, model.fingerprint, settings.synthetic, settings.load_format]
-        on_error = partial(dispatcher.count, "store_errors")
-        self.store = ResponseStore(settings, json.dumps(identity, sort_keys=True), on_error)
+        self.store = ResponseStore(
+            settings, json.dumps(identity, sort_keys=True), lambda: dispatcher.count("store_errors")
+        )
         self._model = model
         self._logs = Logs(self.store)
         self._background = BackgroundResponses(model, dispatcher, self.store, self._logs)
