@@ -195,6 +195,7 @@ def test_ray_up_serves_scales_and_outlives_a_host(boot, tmp_path, tiny_model):
     other.power_off()
     assert {topic: read_chat(stream) for topic, stream in streams.items()} == expected
     wait_for(lambda: head.process(name) and len(ready("decode")) == 2, log, timeout=300, interval=0.5)
+    wait_for(lambda: head.process("prefill-0") and ready("prefill"), log, timeout=300, interval=0.5)
 
     # The head has CPUs to spare, so each worker's successor gets an actor of its own.
     launcher = (head.home / ".twostroke/serve.pid").read_text()
