@@ -15,9 +15,8 @@ from twostroke.deploy.revisions import with_folders
 from twostroke.deploy.role import WORKER_ROLES
 from twostroke.engine.loader import gpu_plan
 from twostroke.engine.loader.inspection import first_rank
-from twostroke.engine.loader.model_config import asked_slots, read_architecture
-from twostroke.engine.loader.runner_loader import CPU_STEP_TOKENS, GPU_STEP_TOKENS, MOST_AUTO_DRAFTS
-from twostroke.engine.runner.plan import Limits
+from twostroke.engine.loader.model_config import read_architecture
+from twostroke.engine.loader.runner_loader import asked_limits
 
 _first_rank = cache(first_rank)
 
@@ -57,7 +56,8 @@ def _needs(arm: str, role: str, settings: Settings, gpu_memory: int | None) -> R
     found = _first_rank(replace(settings, max_running=1, gpu_memory_fraction=1))  # one build for arms that are alike
     loaded, kernels, weights = found.loaded, found.kernels, found.weight_bytes
     checkpoint = Checkpoint.open(settings.model, weights=False)
-    limits = _limits(settings, checkpoint.max_model_len(settings.max_model_len), loaded.most_drafts)
+    limits = asked_limits(settings, checkpoint, on_cpu=settings.device != "cuda")
+    limits = replace(limits, drafts=min(limits.drafts, loaded.most_drafts))
     slot_bytes, replicas = loaded.slot_bytes(kernels, limits.drafts), settings.layout().replicas
     if gpu_memory and slot_bytes:
         left = gpu_plan.share_bytes(settings, gpu_memory) - weights
@@ -76,13 +76,6 @@ def _needs(arm: str, role: str, settings: Settings, gpu_memory: int | None) -> R
     room = int(gpu_memory * settings.gpu_memory_fraction)
     pages = least if settings.kv_tokens else gpu_plan.affordable_pages(room - fixed, pool_bytes)
     return replace(needs, room_bytes=room, kv_tokens=pages * PAGE_TOKENS * replicas)
-
-
-def _limits(settings: Settings, context: int, most_drafts: int) -> Limits:
-    schedule = settings.draft_schedule
-    drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
-    rows = settings.step_tokens or (GPU_STEP_TOKENS if settings.device == "cuda" else CPU_STEP_TOKENS)
-    return Limits(asked_slots(settings), max(rows, drafts + 1), context, min(drafts, most_drafts), pages=0)
 
 
 def print_needs(needs: list[RankNeeds]) -> None:

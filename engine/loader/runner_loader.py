@@ -96,17 +96,23 @@ def load_runner(settings: Settings, ranks: Ranks = ALONE, kernels: Kernels | Non
         ) from None
 
 
-def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Runner:
-    on_cpu = kernels.device.type == "cpu"
+def asked_limits(settings: Settings, checkpoint: Checkpoint, on_cpu: bool) -> Limits:
+    """What the settings ask for. The draft may lower the drafts, and the memory decides slots and pages."""
     tokens = checkpoint.max_model_len(settings.max_model_len)
     schedule = settings.draft_schedule
     drafts = 0 if settings.draft == "none" else max(schedule.lengths) if schedule else MOST_AUTO_DRAFTS
     step_tokens = settings.step_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
-    limits = Limits(asked_slots(settings), max(step_tokens, drafts + 1), tokens, drafts, pages=0)
+    return Limits(asked_slots(settings), max(step_tokens, drafts + 1), tokens, drafts, pages=0)
+
+
+def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Runner:
+    on_cpu = kernels.device.type == "cpu"
+    limits = asked_limits(settings, checkpoint, on_cpu)
     loaded = load_model(settings, checkpoint, kernels, slot_width(limits), ranks)
-    limits = replace(limits, drafts=min(drafts, loaded.most_drafts))
+    limits = replace(limits, drafts=min(limits.drafts, loaded.most_drafts))
     if on_cpu:
-        limits = replace(limits, pages=ranks.least(count_pages(settings, loaded.pool_bytes(kernels, limits), tokens)))
+        pages = count_pages(settings, loaded.pool_bytes(kernels, limits), limits.tokens)
+        limits = replace(limits, pages=ranks.least(pages))
         return Runner(kernels, loaded.model, loaded.draft, limits, loaded.identity, ranks)
     from twostroke.engine.loader.gpu import start_on_gpu
 
