@@ -65,9 +65,7 @@ class Report:
     # Of routers' faults
     struck: list = field(default_factory=list)
     cut_off: int = 0  # ordinary streams that ended with their router
-    bystanders: list = field(
-        default_factory=list
-    )  # streams on other routers: their longest pauses until the next fault
+    bystanders: list = field(default_factory=list)  # other routers' streams: the longest pause until the next fault
     newcomers: list = field(default_factory=list)  # of those that began after the fault, the wait for a first event
     background: int = 0
     broken: int = 0
